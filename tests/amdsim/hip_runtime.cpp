@@ -89,6 +89,9 @@ hipError_t hipMemsetAsync(void* to, int byte, size_t size, hipStream_t stream) F
 hipError_t hipMemcpy(void* to, const void* from, size_t size, hipMemcpyKind) FORWARD(to, from, size)
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t size, hipMemcpyKind, hipStream_t stream)
     FORWARD(to, from, size, stream)
+hipError_t hipMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
+                            hipMemcpyKind, hipStream_t stream)
+    FORWARD(to, to_pitch, from, from_pitch, width, height, stream)
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned) FORWARD(stream)
 hipError_t hipStreamDestroy(hipStream_t stream) FORWARD(stream)

@@ -157,6 +157,12 @@ class Runtime:
     def hipMemcpyAsync(self, to, source, size, stream):
         self._streams[stream].submit(lambda: np.copyto(self._bytes_at(to, size), self._bytes_at(source, size)))
 
+    def hipMemcpy2DAsync(self, to, to_pitch, source, source_pitch, width, height, stream):
+        if width > min(to_pitch, source_pitch):
+            raise Refused(Status.INVALID_VALUE)
+        for row in range(height):
+            self.hipMemcpyAsync(to + row * to_pitch, source + row * source_pitch, width, stream)
+
     def hipMemset(self, to, byte, size):
         self.hipMemsetAsync(to, byte, size, 0)
         self.hipStreamSynchronize(0)

@@ -219,15 +219,19 @@ def _jump(instruction):
     return step
 
 
+NARROW_LOADS = {"s_load_u8": np.uint8, "s_load_i8": np.int8, "s_load_u16": np.uint16, "s_load_i16": np.int16}
+
+
 def _load(instruction):
     destination, base, offset = instruction.operands
     read_base, read_offset = scalar_reader(base, "u64"), scalar_reader(offset, "i32")
     displacement = instruction.take_number("offset")
     instruction.ignore("glc")
+    element = np.dtype(NARROW_LOADS.get(instruction.opcode, np.uint32))
 
     def step(wave):
-        address = (read_base(wave) + read_offset(wave) + displacement) & ~3
-        words = wave.memory.view(address, 4 * destination.words).view(np.uint32)
+        address = (read_base(wave) + read_offset(wave) + displacement) & -element.itemsize
+        words = wave.memory.view(address, element.itemsize * destination.words).view(element).astype(np.uint32)
         wave.s[destination.value : destination.value + destination.words] = words.tolist()
 
     return step
@@ -256,6 +260,7 @@ BUILDERS = {
     **dict.fromkeys(BRANCH_CONDITIONS, _branch),
     **dict.fromkeys(("s_getpc_b64", "s_setpc_b64", "s_swappc_b64"), _jump),
     **{f"s_load_{size}": _load for size in LOAD_SIZES},
+    **dict.fromkeys(NARROW_LOADS, _load),
     **dict.fromkeys(WITHOUT_EFFECT, _constant_step(None)),
     **dict.fromkeys(("s_barrier", "s_barrier_wait"), _constant_step(AT_BARRIER)),
     "s_setreg_imm32_b32": _set_hardware_register,

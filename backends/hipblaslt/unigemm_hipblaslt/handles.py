@@ -1,0 +1,71 @@
+"""hipBLASLt's handles. Each stream has its own, since two streams on one handle can deadlock."""
+
+import functools
+import threading
+from typing import Any, NamedTuple
+
+from rocm.bindings import hip, hipblaslt
+
+from unigemm.device import Device
+from unigemm.errors import BackendError, Unsupported
+from unigemm_hipblaslt.calls import call
+
+_HANDLE_BYTES = 32 << 20  # a little more than a handle allocates
+
+
+class Handle(NamedTuple):
+    raw: Any
+    lock: threading.Lock
+
+
+def _create() -> Handle:
+    """hipblasLtCreate ends the process if it cannot allocate, so the same allocation is tried first."""
+    try:
+        call(hip.hipFree, call(hip.hipMalloc, _HANDLE_BYTES))
+    except BackendError as error:
+        remedy = f"it needs {_HANDLE_BYTES >> 20} MiB free, and a first product before any graph capture"
+        raise type(error)(f"hipBLASLt cannot start, since {error}; {remedy}") from error
+    return Handle(call(hipblaslt.hipblasLtCreate), threading.Lock())
+
+
+class Handles:
+    """The handles of one device, which must be current. They are never destroyed: a graph may use their memory."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._lock = device, threading.Lock()
+        self._by_stream: dict[int, Handle] = {}
+        # For a stream that is first seen during capture, when no handle can be made.
+        self._spare: Handle | None = None
+
+    def for_stream(self, stream: int) -> Handle:
+        return self._by_stream.get(stream) or self._assign(stream)
+
+    def _assign(self, stream: int) -> Handle:
+        with self._lock:
+            if stream not in self._by_stream:
+                if not self._device.capturing(stream):
+                    self._spare = self._spare or _create()
+                    self._by_stream[stream] = _create()
+                elif self._spare:
+                    self._by_stream[stream], self._spare = self._spare, None
+                else:
+                    raise Unsupported(
+                        f"stream {stream:#x} is being captured and has no hipBLASLt handle yet; "
+                        "run the product once on that stream before the capture"
+                    )
+            return self._by_stream[stream]
+
+
+_first_use = threading.Lock()
+_handles_of = functools.cache(Handles)
+
+
+def handles_of(device: Device) -> Handles:
+    with _first_use:
+        return _handles_of(device)
+
+
+def library_version(device: Device) -> str:
+    with device.current():
+        number = call(hipblaslt.hipblasLtGetVersion, handles_of(device).for_stream(0).raw)
+    return f"{number // 100000}.{number // 100 % 1000}.{number % 100}"
