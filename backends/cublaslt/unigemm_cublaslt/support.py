@@ -1,0 +1,65 @@
+"""Which calls cuBLASLt computes as unigemm defines them, and how long it takes. Its heuristic decides the rest."""
+
+from unigemm import GemmSpec, Refusal
+from unigemm.blas import BlasCall
+from unigemm.device import Hardware
+from unigemm.dtypes import DTYPES, FP8, WIDE_FLOATS
+from unigemm.layout import FULL_ALIGNMENT
+
+_LAUNCH_US = 3.0
+# How much longer than the floor, as measured on an H100.
+_SLOWDOWN = {"unaligned": 4.0, "vector": 1.35, "1x128": 1.5, "128x128": 1.5}
+_TF32_SHARE = 0.5  # of the float16 rate
+
+
+def refusal(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> Refusal | None:
+    """Why cuBLASLt must not be asked for `call`, if there is a reason."""
+    a, b, d = spec.a.dtype, spec.b.dtype, spec.d.dtype
+    added = {array.dtype for array in (spec.c, spec.bias) if array}
+    if spec.activation == "silu":
+        return Refusal("it has no silu epilogue")
+    if a in FP8 or b in FP8:
+        if not (a in hardware.fp8 and b in hardware.fp8):
+            return Refusal(f"it does not multiply {a} by {b} on {hardware.arch}")
+        if d not in (*WIDE_FLOATS[:3], *hardware.fp8):
+            return Refusal(f"it gives no {d} result for fp8")
+        if not (len(added) <= 1 and added <= {"float16", "bfloat16"} if d in FP8 else added <= {d, "bfloat16"}):
+            return Refusal(f"it does not add {' and '.join(sorted(added))} to a {d} result")
+        if spec.c and d not in FP8 and spec.c.dtype != d:
+            return Refusal(f"it adds only a {d} c to a {d} result")
+        if d in FP8 and call.a_scale and call.a_scale.mode != "scalar":
+            return Refusal("it gives fp8 results only with one scale for each operand")
+    elif a != b:
+        return Refusal(f"it does not multiply {a} by {b}")
+    elif a == "int8":
+        # Its int32 arithmetic wraps around where ours saturates.
+        if spec.accumulator != "int32" or d != "int32" or call.alpha != 1 or added or spec.activation:
+            return Refusal("it gives int8 products only as plain int32 sums that cannot overflow")
+    elif d not in (a, spec.accumulator) or DTYPES[a].bits < 64 == DTYPES[d].bits:
+        return Refusal(f"it gives no {d} result for {a}")
+    elif added - {d}:
+        return Refusal(f"it adds only {d} to a {d} result")
+    if spec.activation == "gelu_tanh" and DTYPES[d].bits > 16 and (spec.precision != "fast" or d == "float64"):
+        return Refusal(f"its GELU uses a tanh that is too coarse for {d}")
+    return None
+
+
+def uses_tf32(spec: GemmSpec) -> bool:
+    """Whether float32 may go through the tensor cores."""
+    return spec.precision == "fast" and spec.a.dtype == "float32"
+
+
+def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
+    """The time of the heuristic's first choice."""
+    time = hardware.ideal_us(spec)
+    if uses_tf32(spec):
+        time = min(time, hardware.ideal_us(spec, "float16") / _TF32_SHARE)
+    aligned = all(
+        count * DTYPES[matrix.dtype].numpy.itemsize % FULL_ALIGNMENT == 0 and matrix.alignment == FULL_ALIGNMENT
+        for matrix in (call.a, call.b, call.c or call.d, call.d)
+        for count in (matrix.rows, matrix.ld, matrix.batch_stride)
+    )
+    along_k = call.a.transposed and not call.b.transposed
+    if (not aligned and (spec.a.itemsize <= 2 or uses_tf32(spec))) or (spec.a.dtype == "int8" and not along_k):
+        time *= _SLOWDOWN["unaligned"]
+    return _LAUNCH_US + time * _SLOWDOWN.get(call.a_scale.mode if call.a_scale else "", 1)

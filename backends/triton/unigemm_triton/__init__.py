@@ -1,0 +1,1 @@
+"""unigemm's own kernels, written in Triton, for NVIDIA and AMD GPUs."""

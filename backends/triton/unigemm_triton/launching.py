@@ -1,0 +1,132 @@
+"""Compiles a kernel ahead of time, with no GPU, and launches it through the device's own driver binding."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from unigemm import BackendError
+from unigemm.device import Device, Hardware, KernelImage
+from unigemm.hookspec import Launch
+from unigemm.layout import FULL_ALIGNMENT
+
+_TRITON_SCRATCH_POINTERS = 2  # that it appends to every kernel's arguments
+_MOST_POINTERS = 16
+
+
+class Pointer(NamedTuple):
+    """An argument that each launch takes from its pointers."""
+
+    slot: int
+    element: str  # in Triton's spelling
+    alignment: int = FULL_ALIGNMENT
+
+
+class Number(NamedTuple):
+    """An argument whose value is fixed for a launcher, but is not compiled in."""
+
+    value: float
+    type: str  # "i32", "i64", "fp32" or "fp64"
+    multiple_of: int = 1
+
+
+_STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
+_compiling = threading.Lock()  # Triton's front end is not safe from threads
+
+
+def _leaves(argument: object, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], object]]:
+    if isinstance(argument, tuple) and not isinstance(argument, Pointer | Number):
+        for position, item in enumerate(argument):
+            yield from _leaves(item, (*path, position))
+    else:
+        yield path, argument
+
+
+def _type_of(argument: object) -> object:
+    if isinstance(argument, Pointer | Number):
+        return f"*{argument.element}" if isinstance(argument, Pointer) else argument.type
+    if isinstance(argument, tuple):
+        return getattr(type(argument), "_make", tuple)(map(_type_of, argument))
+    return "constexpr"
+
+
+def _target(kind: str, arch: str) -> Any:
+    if kind == "cuda":
+        return GPUTarget("cuda", int(arch.removeprefix("sm_")), 32)
+    return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+
+
+@functools.cache
+def _compile(
+    kernel: Any, types: tuple[object, ...], constants: Any, multiples: Any, options: Any, kind: str, arch: str
+) -> Any:
+    source_type = ASTSource
+    if kernel.is_gluon():
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        source_type = GluonASTSource
+    wrapped = {path: triton.language.constexpr(value) for path, value in constants}
+    attributes = {path: [["tt.divisibility", multiple]] for path, multiple in multiples}
+    source = source_type(kernel, dict(zip(kernel.arg_names, types, strict=True)), wrapped, attributes)
+    with _compiling:
+        return triton.compile(source, _target(kind, arch), dict(options))
+
+
+class KernelCall(NamedTuple):
+    """A kernel with its arguments, in order: Pointers, Numbers, constants to compile in, and tuples of them all."""
+
+    kernel: Any
+    arguments: tuple[object, ...]
+    blocks: int
+    options: Mapping[str, object]  # Triton's, such as num_warps
+
+    def compile(self, hardware: Hardware) -> Any:
+        """Triton's compiled kernel, which it also keeps on disk."""
+        constants, multiples = [], []
+        for path, leaf in _leaves(self.arguments, ()):
+            if not isinstance(leaf, Pointer | Number):
+                constants.append((path, leaf))
+            elif (multiple := leaf.alignment if isinstance(leaf, Pointer) else leaf.multiple_of) > 1:
+                multiples.append((path, multiple))
+        types, options = tuple(map(_type_of, self.arguments)), tuple(self.options.items())
+        return _compile(self.kernel, types, tuple(constants), tuple(multiples), options, hardware.kind, hardware.arch)
+
+    def bind(self, device: Device) -> Launch:
+        """Compiles and loads the kernel, and returns its launch."""
+        if not self.blocks:
+            return lambda pointers, stream: None
+        compiled = self.compile(device.hardware)
+        about = compiled.metadata
+        if about.shared > device.hardware.shared_bytes:
+            raise BackendError(f"{about.name} needs {about.shared} bytes of shared memory, more than {device} has")
+        threads = about.num_warps * about.target.warp_size
+        image = KernelImage(compiled.kernel, about.name, threads, about.shared, bool(self.options.get("launch_pdl")))
+
+        # Each argument has a cell of eight bytes. The first cells take a launch's pointers, all in one step.
+        passed = [leaf for _, leaf in _leaves(self.arguments, ()) if isinstance(leaf, Pointer | Number)]
+        cells = (ctypes.c_uint64 * (_MOST_POINTERS + len(passed) + _TRITON_SCRATCH_POINTERS))()
+        places = []
+        for cell, leaf in enumerate([*passed, *[Number(0, "i64")] * _TRITON_SCRATCH_POINTERS], _MOST_POINTERS):
+            if isinstance(leaf, Number):
+                struct.pack_into(_STRUCT_CODES[leaf.type], cells, 8 * cell, leaf.value)
+            places.append(ctypes.addressof(cells) + 8 * (leaf.slot if isinstance(leaf, Pointer) else cell))
+        parameters = (ctypes.c_void_p * len(places))(*places)
+        with device.current():
+            start = device.launcher(image, self.blocks, ctypes.addressof(parameters))
+        store, lock = _POINTER_STORES, threading.Lock()
+
+        def launch(pointers: Sequence[int], stream: int, _alive: object = parameters) -> None:
+            with lock:
+                store[len(pointers)](cells, 0, *pointers)
+                start(stream)
+
+        return launch
+
+
+_POINTER_STORES = [struct.Struct(f"{count}Q").pack_into for count in range(_MOST_POINTERS + 1)]

@@ -1,0 +1,52 @@
+"""The plugin that offers our kernels and transforms. Triton is imported only when one of them is built."""
+
+import functools
+from collections.abc import Sequence
+from importlib.metadata import version
+from importlib.util import find_spec
+
+from unigemm import GemmSpec, Offer, Refusal, hookimpl
+from unigemm.device import Device
+from unigemm.hookspec import Availability, Launch, Transforms
+from unigemm_triton import tiles
+
+_NO_TRITON = Refusal(
+    "Triton is not installed",
+    'install the extra for your GPU: pip install ".[cuda13]", ".[cuda12]" or ".[rocm]" in the unigemm checkout',
+)
+
+
+@functools.cache
+def _refusal(device: Device) -> Refusal | None:
+    if device.kind not in ("cuda", "hip"):
+        return Refusal("it runs only on GPUs")
+    return None if find_spec("triton") else _NO_TRITON
+
+
+def _build_product(spec: GemmSpec, tile: tiles.Tile, device: Device) -> Launch:
+    from unigemm_triton.calls import product_call
+
+    return product_call(spec, tile, device.hardware).bind(device)
+
+
+@hookimpl
+def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
+    tile = _refusal(device) or tiles.choose(spec, device.hardware)
+    if isinstance(tile, Refusal):
+        return tile
+    build = functools.partial(_build_product, spec, tile, device)
+    return [Offer(tile.name, tiles.estimate_us(spec, tile, device.hardware), build)]
+
+
+@hookimpl
+def unigemm_transforms(device: Device) -> Transforms | Refusal:
+    from unigemm_triton.transforms import GpuTransforms
+
+    return _refusal(device) or GpuTransforms(device)
+
+
+def availability(devices: Sequence[Device]) -> Availability:
+    if not find_spec("triton"):
+        return Availability(missing=_NO_TRITON)
+    usable = any(_refusal(device) is None for device in devices)
+    return Availability({"triton": version("triton")}, None if usable else Refusal("there is no GPU"))

@@ -1,0 +1,48 @@
+"""Tests that take the `place` fixture run wherever --place says: by default on the CPU, and on a GPU if one is here."""
+
+import sys
+
+import pytest
+from places import PLACES, default_places
+
+from unigemm import plugins, problem, trust
+
+
+def pytest_addoption(parser):
+    parser.addoption("--place", action="append", choices=sorted(PLACES), help="an array library and a device")
+
+
+def pytest_generate_tests(metafunc):
+    chosen = metafunc.config.getoption("--place") or default_places()
+    if "place" in metafunc.fixturenames:
+        metafunc.parametrize("place", chosen, indirect=True)
+    if "gpu" in metafunc.fixturenames:
+        absent = [pytest.param(None, marks=pytest.mark.skip(reason="there is no GPU"))]
+        metafunc.parametrize("gpu", [name for name in chosen if "cpu" not in name] or absent, indirect=True)
+
+
+@pytest.fixture
+def place(request):
+    yield PLACES[request.param]()
+    if request.config.getoption("--place") == ["cupy-cuda"]:
+        assert "torch" not in sys.modules
+
+
+@pytest.fixture
+def gpu(request):
+    return PLACES[request.param]()
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Gives the test a registry of its own, and returns a function that adds a plugin to it."""
+    registry = plugins.Registry()
+    registry.load_entry_points()
+    registry._devices = plugins.registry().device_answers()
+    monkeypatch.setattr(plugins, "_load_registry", lambda: registry)
+    caches = problem.FORMS, trust.RECORDS
+    for cache in caches:
+        cache.clear()
+    yield registry.manager.register
+    for cache in caches:
+        cache.clear()

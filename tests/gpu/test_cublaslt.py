@@ -1,0 +1,87 @@
+"""What cuBLASLt runs as it is given, and what needs only its scales laid out."""
+
+import itertools
+
+import numpy as np
+import pytest
+from oracle import assert_right, host
+
+import unigemm
+from unigemm import GemmSpec
+
+FP8 = "a=float8_e4m3fn"
+
+
+def run_with_steps(gpu, text, steps):
+    problem = gpu.random(GemmSpec.parse(f"m=192 n=256 k=512 {text}"))
+    plan = unigemm.plan(problem, backend="cublaslt", verify=True)
+    assert_right(problem, plan())
+    assert [step.split(" as ")[0] for step in plan.steps] == steps
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "int8"])
+def test_every_transpose_and_leading_dimension(gpu, dtype):
+    result = "int32" if dtype == "int8" else dtype
+    for a, b, d in itertools.product(("528,1", "1,208"), ("272,1", "1,544"), ("288,1", "1,224")):
+        problem = gpu.random(GemmSpec(192, 256, 512, a=f"{dtype}:{a}", b=f"{dtype}:{b}", d=f"{result}:{d}"))
+        plan = unigemm.plan(problem, backend="cublaslt")
+        assert_right(problem, plan())
+        assert plan.steps == ()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "batch=3 a=float16:99328,512,1 b=float16:0,1,512",
+        "batch=3 a=bfloat16:0,512,1 b=bfloat16 bias=bfloat16",
+        "a=float64 c=float64 alpha=2 beta=3 bias=float64",
+        "a=float32 c=float32 alpha=2 beta=3 bias=float32",
+        "a=float32 precision=fast",
+        "a=float16 c=float16 alpha=0.5 beta=-1 bias=float16 activation=gelu_tanh",
+        "a=bfloat16 bias=bfloat16 activation=relu",
+        "a=bfloat16 d=float32 c=float32 out_scale=0.5",
+        f"{FP8} d=bfloat16",
+        f"{FP8} b=float8_e5m2 d=float32",
+        f"{FP8} a_scale=float32 b_scale=float32 d=float16 bias=float16 activation=gelu_tanh",
+        f"{FP8} a_scale=float32 b_scale=float32 d=bfloat16 precision=fast",
+        f"{FP8} a_scale=float32 b_scale=float32 out_scale=float32 d=float8_e4m3fn",
+        f"{FP8} batch=3 a_scale=float32:0,0,0 out_scale=float32 d=float8_e4m3fn c=bfloat16 precision=fast",
+        f"{FP8} a_block=[1,-1] b_block=[-1,1] d=bfloat16 bias=bfloat16",
+        f"{FP8} a_block=[1,-1] b_block=[-1,1] d=bfloat16 precision=fast",
+        f"{FP8} batch=3 a_block=[1,-1] b_block=[-1,1] d=bfloat16",
+        f"{FP8} a_block=[1,128] a_scale=float32:1,192 b_block=[128,128] b_scale=float32:1,4 d=bfloat16",
+        f"{FP8} a_block=[1,128] a_scale=float32:1,192 b_block=[128,1] d=float32",
+        f"{FP8} batch=3 a_block=[1,128] a_scale=float32:768,1,192 b_block=[128,128] b_scale=float32:8,1,4 d=bfloat16",
+    ],
+)
+def test_runs_natively(gpu, text):
+    run_with_steps(gpu, text, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        (f"{FP8} a_block=[1,128] b_block=[128,128] d=bfloat16", ["lay out a_scale", "lay out b_scale"]),
+        (f"{FP8} a_block=[1,-1] b_scale=float32 d=bfloat16", ["lay out b_scale"]),
+        (f"{FP8} b=float8_e4m3fn:256,1 d=bfloat16", ["copy b to aligned columns"]),
+    ],
+)
+def test_needs_one_small_rewrite(gpu, text, steps):
+    run_with_steps(gpu, text, steps)
+
+
+def test_large_aligned_products_go_to_cublaslt_and_unaligned_ones_are_padded(gpu):
+    aligned = unigemm.explain(GemmSpec(4096, 4096, 4096, a="bfloat16"), device=gpu.device).chosen
+    assert (aligned.backend, aligned.steps) == ("cublaslt", ())
+    padded = unigemm.explain(GemmSpec(4096, 4096, 4095, a="bfloat16"), device=gpu.device).chosen
+    assert (padded.backend, len(padded.steps)) == ("cublaslt", 2)
+
+
+def test_every_listed_algorithm_can_be_pinned(gpu):
+    problem = gpu.random(GemmSpec(16, 512, 8192, a="bfloat16"))
+    (answer,) = [answer for answer in unigemm.explain(problem).answers if answer.backend == "cublaslt"]
+    assert len(answer.offered) > 1
+    for kernel in answer.offered:
+        plan = unigemm.plan(problem, algo=kernel, verify=True)
+        assert plan.kernel == kernel
+        np.testing.assert_array_equal(host(plan()), host(plan()))

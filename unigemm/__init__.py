@@ -1,0 +1,53 @@
+"""One matrix product on NVIDIA, AMD or a CPU, on the fastest kernel that gets it right."""
+
+from unigemm.errors import (
+    BackendError,
+    InvalidProblem,
+    KernelWarning,
+    OutOfMemory,
+    UnigemmError,
+    Unsupported,
+    VerificationError,
+)
+from unigemm.explanation import Explanation, explain
+from unigemm.hookspec import Offer, Refusal, hookimpl
+from unigemm.plugins import devices
+from unigemm.problem import GemmProblem
+from unigemm.quantization import quantize
+from unigemm.quantized import Quantized
+from unigemm.running import Plan, matmul, plan, run
+from unigemm.spec import GemmSpec
+from unigemm.transfer import to_numpy
+from unigemm.verification.check import verify
+from unigemm.verification.report import Verification
+from unigemm.verification.tolerances import TOLERANCES
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "TOLERANCES",
+    "BackendError",
+    "Explanation",
+    "GemmProblem",
+    "GemmSpec",
+    "InvalidProblem",
+    "KernelWarning",
+    "Offer",
+    "OutOfMemory",
+    "Plan",
+    "Quantized",
+    "Refusal",
+    "UnigemmError",
+    "Unsupported",
+    "Verification",
+    "VerificationError",
+    "devices",
+    "explain",
+    "hookimpl",
+    "matmul",
+    "plan",
+    "quantize",
+    "run",
+    "to_numpy",
+    "verify",
+]

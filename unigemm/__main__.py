@@ -1,0 +1,3 @@
+from unigemm.cli import main
+
+main()

@@ -1,0 +1,149 @@
+"""The mapping from a row-major spec to a column-major BLAS call, which every vendor library shares."""
+
+from typing import NamedTuple
+
+from unigemm.dtypes import FOUR_BIT, FP8
+from unigemm.hookspec import Refusal
+from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, grid_shape, round_up, simplest_block
+from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D, GemmSpec
+
+SCALE_BLOCK = 128
+
+
+class Matrix(NamedTuple):
+    """A column-major matrix as it is stored. Strides count elements."""
+
+    slot: int  # of its pointer in a launch
+    dtype: str
+    rows: int
+    cols: int
+    ld: int
+    batch_stride: int
+    alignment: int  # of the first element, in bytes
+    transposed: bool = False  # whether the product uses its transpose
+
+
+class Scale(NamedTuple):
+    """The float32 scales of one operand."""
+
+    slot: int
+    mode: str  # "scalar", "vector", "1x128" or "128x128"
+
+
+class BlasCall(NamedTuple):
+    """`D = d_scale * activation(alpha * op(A) @ op(B) + beta * C + bias)`, where bias runs down each column."""
+
+    batch: int
+    a: Matrix
+    b: Matrix
+    c: Matrix | None
+    d: Matrix
+    alpha: float
+    beta: float
+    a_scale: Scale | None
+    b_scale: Scale | None
+    bias: Matrix | None
+    activation: str | None
+    d_scale_slot: int | None
+
+
+class ScaleLayout(NamedTuple):
+    """An operand whose scales lie as vendor libraries read them."""
+
+    operand: OperandSpec
+    mode: str
+
+
+def _with_scales(operand: OperandSpec, block: tuple[int, int], mode: str) -> ScaleLayout:
+    """`operand` is [rows, k]."""
+    grid = grid_shape(operand.values.shape, block)
+    if mode == "scalar":
+        scale = operand.scale and ArraySpec.dense("float32", ()).broadcast_to(grid)
+    else:
+        scale = ArraySpec.dense("float32", grid, column_major=mode == "1x128", pad=4 if mode == "128x128" else 1)
+    return ScaleLayout(operand._replace(scale=scale, block=block), mode)
+
+
+def scale_layouts(spec: GemmSpec) -> tuple[ScaleLayout, ScaleLayout] | None:
+    """The nearest form of the scales of `a` and `b` that vendor libraries take, if there is one.
+
+    Vectors and blocks come in pairs, so an operand may gain scales of 1, or have each of its own repeated.
+    """
+    left, right = spec.left, spec.right.T
+    if spec.a.dtype not in FP8 or spec.b.dtype not in FP8 or left.zero or right.zero:
+        return None
+    if spec.scales_vary_along_k:
+        if any(side.block[1] > 0 and side.block[1] % SCALE_BLOCK for side in (left, right)):
+            return None
+        square = right.block[0] < 0 or right.block[0] % SCALE_BLOCK == 0
+        a = _with_scales(left, (1, SCALE_BLOCK), "1x128")
+        b = _with_scales(right, (SCALE_BLOCK if square else 1, SCALE_BLOCK), "128x128" if square else "1x128")
+    elif any(side.scale and (any(side.scale.strides) or side.block[0] > 0) for side in (left, right)):
+        a, b = (_with_scales(side, (1, -1), "vector") for side in (left, right))
+    else:
+        a, b = (_with_scales(side, (-1, -1), "scalar") for side in (left, right))
+    return a, b._replace(operand=b.operand.T)
+
+
+def same_scales(operand: OperandSpec, other: OperandSpec) -> bool:
+    """Whether two descriptions of one operand read its scales alike."""
+    shape = operand.values.shape
+    return operand.scale == other.scale and simplest_block(operand.block, shape) == simplest_block(other.block, shape)
+
+
+def _matrix(slot: int, array: ArraySpec, prefer_transposed: bool = False) -> Matrix | None:
+    """The stored form of the column-major matrix `array`, or of its transpose."""
+    for transposed in (prefer_transposed, not prefer_transposed):
+        stored = array.T if transposed else array
+        (rows, cols), (down, across) = stored.shape[-2:], stored.strides[-2:]
+        ld = across if cols > 1 else round_up(rows, FULL_ALIGNMENT)
+        if (down == 1 or rows == 1) and ld >= rows:
+            batch_stride = stored.strides[0] if len(stored.shape) > 2 else 0
+            return Matrix(slot, array.dtype, rows, cols, ld, batch_stride, array.alignment, transposed)
+    return None
+
+
+def blas_call(spec: GemmSpec) -> BlasCall | Refusal:
+    """The one call that computes `spec` on the arrays as they lie, or why there is none."""
+    if spec.b.dtype in FOUR_BIT:
+        return Refusal(f"it has no product with {spec.b.dtype} weights")
+    if spec.a_zero or spec.b_zero:
+        return Refusal("it takes no zero points")
+    if not spec.k:
+        return Refusal("k is 0")
+    if len(spec.batch_shape) > 1 or any(array.strides[0] < 0 for array in spec.arrays.values()):
+        return Refusal("it takes one batch stride for each array, and no negative stride")
+
+    # A row-major d is the column-major transpose of itself, which is b.T @ a.T.
+    as_row_major = _matrix(D, spec.d.T)
+    swapped = as_row_major is not None and not as_row_major.transposed
+    first, second = ((B, spec.b.T), (A, spec.a.T)) if swapped else ((A, spec.a), (B, spec.b))
+    a, b = _matrix(*first, prefer_transposed=True), _matrix(*second)
+    c, d = (array and _matrix(slot, array.T if swapped else array) for slot, array in ((C, spec.c), (D, spec.d)))
+    if not (a and b and d):
+        return Refusal("a, b and d must each have contiguous rows or columns")
+    if spec.c and (not c or c.transposed):
+        return Refusal("c must lie as d does, and not be broadcast within a matrix")
+    bias = spec.bias and _matrix(BIAS, spec.bias.T)
+    if spec.bias and not (swapped and bias and spec.bias.vectorizable):
+        return Refusal("it adds only a contiguous, aligned bias, and only to a row-major d")
+
+    scales: list[Scale | None] = [None, None]
+    if spec.a_scale or spec.b_scale:
+        layouts = scale_layouts(spec)
+        if layouts is None:
+            return Refusal("it scales only fp8, by tensor, by row and column, or in 128-wide blocks")
+        if not (same_scales(layouts[0].operand, spec.left) and same_scales(layouts[1].operand, spec.right)):
+            return Refusal(f"it reads {layouts[0].mode} and {layouts[1].mode} scales only in its own float32 layout")
+        scales = [side.operand.scale and Scale(slot + 1, side.mode) for slot, side in zip((A, B), layouts, strict=True)]
+    a_scale, b_scale = reversed(scales) if swapped else scales
+
+    if spec.out_factor != 1 and (spec.bias or spec.activation):
+        return Refusal("it cannot scale by a number after a bias or an activation")
+    if spec.out_scale and not (spec.d.dtype in FP8 and spec.out_scale.dtype == "float32"):
+        return Refusal("it applies out_scale only to fp8 results, and only from a float32")
+    alpha, beta = spec.alpha * spec.out_factor, spec.beta * spec.out_factor
+    if not alpha or (spec.c and not beta):
+        return Refusal("it skips an operand that is scaled by 0, which would hide a NaN in it")
+    d_scale = OUT_SCALE if spec.out_scale else None
+    return BlasCall(spec.batch, a, b, c, d, alpha, beta, a_scale, b_scale, bias, spec.activation, d_scale)

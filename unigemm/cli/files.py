@@ -1,0 +1,96 @@
+"""Reads operands from, and writes results to, .npy and .safetensors files."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from unigemm.dtypes import DTYPES
+from unigemm.errors import InvalidProblem
+from unigemm.host_numbers import Array
+
+_SUFFIXES = (".npy", ".safetensors")
+_FP8_TENSORS = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+}
+
+
+def split_source(source: str) -> tuple[Path, str | None]:
+    """The file in FILE or FILE.safetensors:TENSOR, and the tensor's name."""
+    at = source.lower().find(".safetensors:")
+    end = at + len(".safetensors")
+    return (Path(source), None) if at < 0 else (Path(source[:end]), source[end + 1 :])
+
+
+def _suffix(flag: str, path: Path) -> str:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InvalidProblem(f"{flag} is {path}; name a {' or '.join(_SUFFIXES)} file")
+    return path.suffix.lower()
+
+
+def _read_tensor(path: Path, name: str | None) -> Array:
+    with safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        name = names[0] if name is None and len(names) == 1 else name
+        if name not in names:
+            listed = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+            raise ValueError(f"write FILE:TENSOR with one of its {len(names)} tensors ({listed})")
+        stored = file.get_slice(name)
+        if stored.get_dtype() not in _FP8_TENSORS:
+            return np.asarray(file.get_tensor(name))
+    # The library has checked the header, but cannot give NumPy an fp8 array.
+    with path.open("rb") as raw:
+        start, end = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))[name]["data_offsets"]
+        return np.fromfile(raw, _FP8_TENSORS[stored.get_dtype()], end - start, offset=start).reshape(stored.get_shape())
+
+
+def read_array(flag: str, source: str, dtype: str | None = None) -> Array:
+    """The array in a file. `dtype` says what the bytes are where .npy has not recorded it, as for bfloat16."""
+    path, name = split_source(source)
+    is_npy = _suffix(flag, path) == ".npy"
+    try:
+        if not is_npy:
+            return _read_tensor(path, name)
+        with path.open("rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except Exception as error:  # a damaged header raises anything from SyntaxError to MemoryError
+        raise InvalidProblem(f"{flag} cannot be read from {path}: {error}") from error
+    if array.dtype.kind == "V" and not array.dtype.names:
+        if dtype not in DTYPES or DTYPES[dtype].numpy.itemsize != array.itemsize:
+            raise InvalidProblem(
+                f"{path} does not record the dtype of its {array.itemsize}-byte elements; give {flag}-dtype"
+            )
+        return array.view(dtype)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def check_output(path: Path, dtype: str, sources: list[str]) -> None:
+    """Refuses, before any work is done, an output file that cannot be written or would destroy an operand."""
+    if _suffix("--output", path) == ".npy" and DTYPES[dtype].numpy.isbuiltin != 1:
+        raise InvalidProblem(f"--output is {path}, but .npy cannot record {dtype}; name a .safetensors file")
+    if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
+        raise InvalidProblem(f"--output is {path}, which cannot be written; name a file in a folder that exists")
+    if path.exists() and any(path.samefile(split_source(source)[0]) for source in sources):
+        raise InvalidProblem(f"--output is {path}, which holds an operand; name another file")
+
+
+def write_array(path: Path, array: Array) -> None:
+    """Writes a result, as the tensor "d" in a .safetensors file. An earlier file stays whole if that fails."""
+    target = path.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder, "result" + path.suffix.lower())
+            if draft.suffix == ".npy":
+                np.save(draft, array)
+            else:
+                safetensors.numpy.save_file({"d": np.asarray(array, order="C")}, draft)
+            draft.replace(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InvalidProblem(f"--output cannot be written to {path}: {error}") from error

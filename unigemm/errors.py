@@ -1,0 +1,40 @@
+"""What unigemm raises and warns of."""
+
+import inspect
+import warnings
+
+
+class UnigemmError(Exception):
+    """The base of every error that unigemm raises."""
+
+
+class InvalidProblem(UnigemmError, ValueError):
+    """An operand or an option makes no sense as given."""
+
+
+class Unsupported(UnigemmError):
+    """The request is valid, but nothing that is installed or allowed can serve it."""
+
+
+class VerificationError(UnigemmError):
+    """A kernel gave a wrong result, and no other may take its place."""
+
+
+class BackendError(UnigemmError):
+    """A driver, a vendor library or a plugin failed."""
+
+
+class OutOfMemory(BackendError, MemoryError):
+    """A result or its scratch memory does not fit on the device."""
+
+
+class KernelWarning(UserWarning):
+    """A kernel or a plugin was set aside, so another one serves in its place."""
+
+
+def warn(message: str) -> None:
+    """Issues a KernelWarning that points at the caller's own code."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "unigemm":
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, KernelWarning, stacklevel=level)

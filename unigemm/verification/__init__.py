@@ -1,0 +1,1 @@
+"""Verification: compares a result with float64 arithmetic on the host."""

@@ -1,0 +1,65 @@
+"""Verifies results where they lie."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from unigemm.arrays import describe
+from unigemm.arrays.numpy_library import is_plain, plain_copy
+from unigemm.device import HOST
+from unigemm.dtypes import RESULTS
+from unigemm.errors import InvalidProblem
+from unigemm.host_memory import fetcher
+from unigemm.layout import ArraySpec
+from unigemm.problem import GemmProblem
+from unigemm.spec import B, C, D, GemmSpec
+from unigemm.storage import Stored, in_portable_packing
+from unigemm.transfer import destination, idle_stream, to_numpy, upload
+from unigemm.validation import Form
+from unigemm.verification.compare import Comparison, all_tiles, sampled_tiles
+from unigemm.verification.report import Verification
+from unigemm.verification.tolerances import Allowance, allowance
+
+
+def check(form: Form, spec: GemmSpec, pointers: Sequence[int], allowed: Allowance, *, sampled: bool) -> Verification:
+    """Verifies the product `spec` at `pointers`, once the current stream has written it."""
+    device = form.device
+    weights = in_portable_packing(Stored(spec.right, (), pointers[B:C], form.library, device))
+    pointers = [*pointers[:B], *weights.pointers, *pointers[C:]]
+    with device.current():
+        fetch = fetcher(device, idle_stream(form.library, device, "verify a result"))
+        comparison = Comparison(spec, pointers, fetch, allowed, gpu=device is not HOST)
+        return comparison.over(sampled_tiles(spec) if sampled else all_tiles(spec))
+
+
+def verify(problem: GemmProblem, d: Any, *, tolerances: Any = None) -> Verification:
+    """Checks every element of anyone's result `d` against float64 arithmetic.
+
+    The bounds are those of the problem's device, precision and result dtype; `d` may be on any device.
+    """
+    problem = as_problem(problem)._current()
+    form, spec = problem._form, problem.spec
+    allowed = allowance(tolerances, spec.d.dtype)
+    if hasattr(d, "detach"):
+        d = d.detach()
+    elif hasattr(d, "__array_interface__") and hasattr(d, "flags") and not is_plain(d):
+        d = plain_copy(d)
+    pointer, given, device, _ = describe(d, "d", RESULTS)
+    if given.shape != form.shape:
+        raise InvalidProblem(f"d has shape {given.shape}, but the problem's result has shape {form.shape}")
+    if spec.c and spec.d.size and problem._pointers[C] in (pointer, problem._pointers[D]):
+        raise InvalidProblem("out is c, so the product has overwritten c; verify with a copy of c, or run(verify=True)")
+    if device is not form.device:
+        d = upload(to_numpy(d), *destination(form.library, form.device))
+        pointer, given, _, _ = describe(d, "d", RESULTS)
+    strides = iter(stride for size, stride in zip(given.shape, given.strides, strict=True) if size != 1)
+    layout = ArraySpec(given.dtype, spec.d.shape, tuple(0 if size == 1 else next(strides) for size in spec.d.shape))
+    pointers = [*problem._pointers[:D], pointer]
+    return check(form, spec.replace(d=layout), pointers, allowed, sampled=False)
+
+
+def as_problem(problem: object) -> GemmProblem:
+    """`problem`, or an error if it is not one."""
+    if not isinstance(problem, GemmProblem):
+        hint = "spec.random(device) makes one" if isinstance(problem, GemmSpec) else "unigemm.matmul takes arrays"
+        raise InvalidProblem(f"problem is a {type(problem).__name__}, not a GemmProblem; {hint}")
+    return problem
