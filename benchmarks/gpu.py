@@ -6,6 +6,7 @@ import torch
 from timing import cold_copies, device_us, report
 
 import unigemm
+from unigemm.plugins import find_device, transforms_for
 
 DENSE = {
     "bfloat16": [
@@ -43,11 +44,11 @@ def dense_rivals(dtype, m, n, k):
 
 def portable_plans(m, n, k):
     """Plans for the portable kernel, on weights that are left in the portable packing."""
+    transforms_for(find_device("cuda:0")).packing = lambda weights: None
     plans = []
     for _ in range(cold_copies(n * k // 2)):
         x = unigemm.quantize(random((m, k), "bfloat16"), "float8_e4m3fn", block=(1, -1))
         w = unigemm.quantize(random((n, k), "bfloat16").T, "int4", block=(128, 1))
-        w._own(unigemm.storage.in_portable_packing(w._stored))
         problem = unigemm.GemmProblem(x, w, out=torch.empty(m, n, dtype=torch.bfloat16, device="cuda"))
         plans.append(unigemm.plan(problem, backend="triton"))
     assert plans[0].kernel.startswith("portable")

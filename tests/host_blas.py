@@ -27,7 +27,7 @@ def stored(matrix, pointers, item):
     ).view(matrix.dtype)
 
 
-def scales(scale, pointers, item, lines, k):
+def scales(scale, pointers, lines, k):
     """[lines, k] scales, from the layouts in cuBLASLt's manual."""
     if scale is None:
         return 1
@@ -39,15 +39,16 @@ def scales(scale, pointers, item, lines, k):
         "1x128": (group * lines + line, groups * lines),
         "128x128": (line // 128 * padded + group, -(-lines // 128) * padded),
     }[scale.mode]
-    return memory(pointers[scale.slot] + 4 * item * count, "float32", max(count, 1))[index]
+    assert pointers[scale.slot] % 16 == 0
+    return memory(pointers[scale.slot], "float32", max(count, 1))[index]
 
 
 def multiply(call, pointers):
     for item in range(call.batch):
         a, b = (stored(x, pointers, item).astype(float) for x in (call.a, call.b))
         a, b = a.T if call.a.transposed else a, b.T if call.b.transposed else b
-        a = a * scales(call.a_scale, pointers, item, *a.shape)
-        b = (b.T * scales(call.b_scale, pointers, item, *b.T.shape)).T
+        a = a * scales(call.a_scale, pointers, *a.shape)
+        b = (b.T * scales(call.b_scale, pointers, *b.T.shape)).T
         x = call.alpha * (a @ b)
         x += call.beta * stored(call.c, pointers, item).astype(float) if call.c else 0
         x += stored(call.bias, pointers, item).astype(float) if call.bias else 0
@@ -74,6 +75,9 @@ def unigemm_offers(spec, device):
         return Refusal("these result types")
     if spec.activation == "silu":
         return Refusal("silu")
-    return [
-        Offer("mock", device.hardware.ideal_us(spec) + 1, lambda: lambda pointers, stream: multiply(call, pointers))
-    ]
+
+    def launch(pointers, stream):
+        multiply(call.first() if call.needs_loop else call, pointers)
+
+    whole = call.one_by_one(launch) if call.needs_loop else launch
+    return [Offer("mock", device.hardware.ideal_us(spec) + 1, lambda: whole)]

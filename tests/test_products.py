@@ -112,14 +112,16 @@ def test_narrow_results_saturate(place, dtype):
         np.testing.assert_array_equal(result[:, 0], [top, top, top, float(info.min), nan])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("activation", ["relu", "gelu_tanh", "silu"])
 def test_nan_survives_an_activation(place, dtype, activation):
-    a = np.ones((64, 64))
-    a[20, 1] = np.nan
-    a, b = place.array(a, dtype), place.array(np.ones((64, 64)), dtype)
-    for result in on_each_backend(place, a, b, activation=activation, verify=False):
-        assert np.isnan(result).sum() == np.isnan(result[20]).sum() == 64
+    for m, n, k in ((64, 64, 64), (1, 256, 512), (16, 16, 8192), (1024, 1024, 64), (33, 17, 9)):
+        a = np.ones((m, k))
+        a[-1, 1] = np.nan
+        a, b = place.array(a, dtype), place.array(np.ones((n, k)).T, dtype)
+        options = {"activation": activation, "out_dtype": "bfloat16" if dtype in FP8 else dtype, "verify": False}
+        for result in on_each_backend(place, a, b, **options):
+            assert np.isnan(result).sum() == np.isnan(result[-1]).sum() == n, (m, n, k)
 
 
 def test_float32_times_identity_is_exact(place):

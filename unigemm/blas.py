@@ -1,10 +1,12 @@
 """The mapping from a row-major spec to a column-major BLAS call, which every vendor library shares."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from unigemm.dtypes import FOUR_BIT, FP8
-from unigemm.hookspec import Refusal
-from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, grid_shape, round_up, simplest_block
+from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
+from unigemm.hookspec import Launch, Refusal
+from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, alignment_of, grid_shape, round_up, simplest_block
+from unigemm.lowering.batches import has_one_batch_stride
 from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D, GemmSpec
 
 SCALE_BLOCK = 128
@@ -22,12 +24,17 @@ class Matrix(NamedTuple):
     alignment: int  # of the first element, in bytes
     transposed: bool = False  # whether the product uses its transpose
 
+    @property
+    def batch_bytes(self) -> int:
+        return self.batch_stride * DTYPES[self.dtype].numpy.itemsize
+
 
 class Scale(NamedTuple):
     """The float32 scales of one operand."""
 
     slot: int
     mode: str  # "scalar", "vector", "1x128" or "128x128"
+    batch_stride: int  # no vendor library steps through scales, so see `one_by_one`
 
 
 class BlasCall(NamedTuple):
@@ -46,6 +53,32 @@ class BlasCall(NamedTuple):
     activation: str | None
     d_scale_slot: int | None
 
+    @property
+    def needs_loop(self) -> bool:
+        """Whether it is a batch with vector or block scales, which libraries take only one matrix at a time."""
+        return self.batch > 1 and self.a_scale is not None and self.a_scale.mode != "scalar"
+
+    def first(self) -> "BlasCall":
+        """The call for one matrix of the batch, aligned only as well as all of them are."""
+        matrices = {name: getattr(self, name) for name in ("a", "b", "c", "d", "bias")}
+        single = {
+            name: matrix._replace(batch_stride=0, alignment=alignment_of(matrix.alignment | matrix.batch_bytes))
+            for name, matrix in matrices.items()
+            if matrix
+        }
+        return self._replace(batch=1, **single)
+
+    def one_by_one(self, launch: Launch) -> Launch:
+        """The launch of the whole batch, given that of `first()`."""
+        steps = {matrix.slot: matrix.batch_bytes for matrix in (self.a, self.b, self.c, self.d, self.bias) if matrix}
+        steps |= {scale.slot: 4 * scale.batch_stride for scale in (self.a_scale, self.b_scale) if scale}
+
+        def launch_each(pointers: Sequence[int], stream: int) -> None:
+            for item in range(self.batch):
+                launch([pointer + item * steps.get(slot, 0) for slot, pointer in enumerate(pointers)], stream)
+
+        return launch_each
+
 
 class ScaleLayout(NamedTuple):
     """An operand whose scales lie as vendor libraries read them."""
@@ -54,13 +87,26 @@ class ScaleLayout(NamedTuple):
     mode: str
 
 
+def _steps_aligned(scale: ArraySpec) -> bool:
+    """Whether each matrix of float32 scales starts fully aligned, one stride after the last."""
+    aligned = scale.alignment == FULL_ALIGNMENT and all(step >= 0 and step % 4 == 0 for step in scale.strides[:-2])
+    return aligned and has_one_batch_stride(scale)
+
+
 def _with_scales(operand: OperandSpec, block: tuple[int, int], mode: str) -> ScaleLayout:
     """`operand` is [rows, k]."""
     grid = grid_shape(operand.values.shape, block)
     if mode == "scalar":
         scale = operand.scale and ArraySpec.dense("float32", ()).broadcast_to(grid)
     else:
-        scale = ArraySpec.dense("float32", grid, column_major=mode == "1x128", pad=4 if mode == "128x128" else 1)
+        matrix = ArraySpec.dense("float32", grid[-2:], column_major=mode == "1x128", pad=4 if mode == "128x128" else 1)
+        given = operand.scale
+        if given and given[:2] == ("float32", grid) and given.strides[-2:] == matrix.strides and _steps_aligned(given):
+            scale = given
+        else:
+            shared = not (given and any(given.strides[:-2]))
+            steps = ArraySpec.dense("float32", (*grid[:-2], matrix.span[1] // matrix.itemsize), pad=4).strides[:-1]
+            scale = ArraySpec.strided("float32", grid, (*(0 if shared else step for step in steps), *matrix.strides))
     return ScaleLayout(operand._replace(scale=scale, block=block), mode)
 
 
@@ -135,7 +181,10 @@ def blas_call(spec: GemmSpec) -> BlasCall | Refusal:
             return Refusal("it scales only fp8, by tensor, by row and column, or in 128-wide blocks")
         if not (same_scales(layouts[0].operand, spec.left) and same_scales(layouts[1].operand, spec.right)):
             return Refusal(f"it reads {layouts[0].mode} and {layouts[1].mode} scales only in its own float32 layout")
-        scales = [side.operand.scale and Scale(slot + 1, side.mode) for slot, side in zip((A, B), layouts, strict=True)]
+        scales = [
+            operand.scale and Scale(slot + 1, mode, operand.scale.strides[0] if spec.batch_shape else 0)
+            for slot, (operand, mode) in zip((A, B), layouts, strict=True)
+        ]
     a_scale, b_scale = reversed(scales) if swapped else scales
 
     if spec.out_factor != 1 and (spec.bias or spec.activation):

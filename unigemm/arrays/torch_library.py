@@ -32,7 +32,7 @@ class TorchLibrary(Library):
     def read(self, array: Any, held: list[Any], pointers: list[int], slot: int) -> Hashable:
         try:
             pointers[slot] = pointer = array.data_ptr()
-            refused = (array.requires_grad and _grad_enabled()) or array.is_neg()
+            refused = (array.requires_grad and _grad_enabled()) or array.is_neg() or not pointer
             return array.dtype, array.shape, array.stride(), array.device, pointer & 15, refused
         except RuntimeError:  # sparse and nested tensors; `describe` says so
             return "no strides"

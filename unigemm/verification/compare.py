@@ -41,10 +41,10 @@ def all_tiles(spec: GemmSpec) -> Iterator[Tile]:
 
 
 def _sample_runs(size: int) -> list[slice]:
-    if size <= 4 * _SAMPLE_RUN:
+    if size <= 3 * _SAMPLE_RUN:
         return [slice(0, size)]
-    # The inner runs sit at irrational fractions, so that they fall differently within tiles of any size.
-    starts = (int((size - _SAMPLE_RUN) * fraction) for fraction in (0, 0.381966, 0.707107, 1))
+    # The inner run sits at an irrational fraction, so that it falls differently within tiles of any size.
+    starts = (int((size - _SAMPLE_RUN) * fraction) for fraction in (0, 0.618034, 1))
     return [slice(start, start + _SAMPLE_RUN) for start in starts]
 
 
@@ -56,6 +56,10 @@ def sampled_tiles(spec: GemmSpec) -> Iterator[Tile]:
 
 def _count(runs: Sequence[slice]) -> int:
     return sum(run.stop - run.start for run in runs)
+
+
+def _joined(parts: Sequence[Array], axis: int) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
 
 def _norm(x: Array) -> float:
@@ -100,7 +104,7 @@ class Comparison:
             [decode(operand, pointers, (*tile.batch, rows, cols), "float64", self.fetch) for cols in tile.cols]
             for rows in tile.rows
         ]
-        return parts[0][0] if len(tile.rows) == len(tile.cols) == 1 else np.block(parts)
+        return _joined([_joined(row, -1) for row in parts], -2)
 
     def _operands(self, tile: Tile) -> Iterator[tuple[Array, Array]]:
         """The rows of a and the columns of b, a stretch of k at a time."""

@@ -97,7 +97,8 @@ class Matmul:
     """The descriptors of one call."""
 
     def __init__(self, spec: GemmSpec, call: BlasCall, device: Device) -> None:
-        self._spec, self._call, self._handle = spec, call, _handle(device)
+        self._spec, self._whole, self._handle = spec, call, _handle(device)
+        self._call = call.first() if call.needs_loop else call
         # The descriptor holds the pointers to scales and bias, so a launch keeps this from setting to using them.
         self._lock = threading.Lock()
         self._pointer_slots: dict[str, int] = {}
@@ -201,4 +202,4 @@ class Matmul:
                     algorithm, pointers[WORKSPACE], workspace_bytes, stream,
                 )  # fmt: skip
 
-        return launch
+        return self._whole.one_by_one(launch) if self._whole.needs_loop else launch

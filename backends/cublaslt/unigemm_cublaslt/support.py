@@ -62,4 +62,5 @@ def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
     along_k = call.a.transposed and not call.b.transposed
     if (not aligned and (spec.a.itemsize <= 2 or uses_tf32(spec))) or (spec.a.dtype == "int8" and not along_k):
         time *= _SLOWDOWN["unaligned"]
-    return _LAUNCH_US + time * _SLOWDOWN.get(call.a_scale.mode if call.a_scale else "", 1)
+    launches = call.batch if call.needs_loop else 1
+    return launches * _LAUNCH_US + time * _SLOWDOWN.get(call.a_scale.mode if call.a_scale else "", 1)

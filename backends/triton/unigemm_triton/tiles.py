@@ -51,10 +51,12 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
     width = DTYPES[dtype].bits // 8
 
     depth = {1: 128, 2: 128 if few_rows else 64, 4: 32, 8: 16}[width]
-    groups = [block for block, grids in _blocks_along_k(spec) if block > 0 and any(grids)]
+    along_k = (spec.a_block[1], spec.a_scale), (spec.b_block[0], spec.b_scale or spec.b_zero)
+    groups = [extent for extent, grid in along_k if grid and extent > 0]
     depth = math.gcd(depth, *groups)
-    if depth < (32 if width == 1 else 16):
-        return Refusal(f"its {dtype} products need each scale to cover a multiple of {32 if width == 1 else 16} of k")
+    # With less, Triton sums wrongly where an operand is widened on its way to the matrix units.
+    if depth < 32 and groups:
+        return Refusal("it needs each scale and zero point to cover a multiple of 32 of k")
 
     if packed and few_rows and nvidia and width <= 2:
         return Tile(dtype, _bucket(spec.m, 16, 32), 32, depth, 4, 4, 3)
@@ -65,10 +67,6 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
     stage_bytes = (m + n) * depth * max(width, spec.a.itemsize, spec.b.itemsize)
     stages = max(1, min(4 if nvidia else 2, hardware.shared_bytes // stage_bytes - 1))
     return Tile(dtype, m, n, depth, 1, 8 if m * n >= 128 * 128 else 4, stages)
-
-
-def _blocks_along_k(spec: GemmSpec) -> list[tuple[int, tuple[object, object]]]:
-    return [(spec.a_block[1], (spec.a_scale, spec.a_zero)), (spec.b_block[0], (spec.b_scale, spec.b_zero))]
 
 
 def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:

@@ -107,17 +107,27 @@ def product(
     else:
         slices = tl.arange(0, SLICES)[:, None, None] * DEPTH
         total = tl.zeros((SLICES, ROWS, COLS), TOTAL_TYPE)
+    # Triton prefetches only what goes into the dot, so each step's scales are asked for in the step before.
+    at = slices + tl.zeros((1, 1), k.dtype)
+    if LEFT_INSIDE:
+        left_scales = load_by_block(left.scale, place, rows, at, (height, k), left.block_rows, left.block_cols)
+    if RIGHT_INSIDE:
+        right_scales = load_by_block(right.scale, place, at, cols, (k, width), right.block_rows, right.block_cols)
     for start in tl.range(0, k, SLICES * DEPTH):
         first = start + slices
         w = load_values(left, place, rows, first, (height, k), DEPTH, LEFT_TYPE)
         x = widen(load(right.elements, place, first + tl.arange(0, DEPTH)[:, None], cols, (k, width)), RIGHT_TYPE)
         if SCALED_INSIDE:
             part = tl.dot(w, x, input_precision=PRECISION, out_dtype=SUM_TYPE).to(TOTAL_TYPE)
-            at = first + tl.zeros((1, 1), tl.int32)
+            at += SLICES * DEPTH
             if LEFT_INSIDE:
-                part *= load_scales(left, place, rows, at, (height, k), TOTAL_TYPE)
+                part *= widen(left_scales, TOTAL_TYPE)
+                left_scales = load_by_block(left.scale, place, rows, at, (height, k), left.block_rows, left.block_cols)
             if RIGHT_INSIDE:
-                part *= load_scales(right, place, at, cols, (k, width), TOTAL_TYPE)
+                part *= widen(right_scales, TOTAL_TYPE)
+                right_scales = load_by_block(
+                    right.scale, place, at, cols, (k, width), right.block_rows, right.block_cols
+                )
             total += part
         elif LEFT_TYPE.is_fp8() and not FAST:
             # Hopper keeps only about 14 bits of a running fp8 sum, unless it is promoted like this.
