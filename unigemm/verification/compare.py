@@ -62,6 +62,13 @@ def _joined(parts: Sequence[Array], axis: int) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
 
+def _product(a: Array, b: Array) -> Array:
+    """`a @ b`. A sample is multiplied in pieces too small for BLAS to wake its threads, which can take milliseconds."""
+    if max(a.shape[-2], b.shape[-1]) > 3 * _SAMPLE_RUN:
+        return np.asarray(a @ b)
+    return np.asarray(sum(a[..., inner] @ b[..., inner, :] for inner in cuts(a.shape[-1], _TILE)))
+
+
 def _norm(x: Array) -> float:
     largest = float(np.abs(x).max(initial=0))
     return largest * float(np.linalg.norm(x / largest)) if 0 < largest < math.inf else largest
@@ -117,18 +124,18 @@ class Comparison:
         """Each sum of terms, and the root of the sum of their squares."""
         total, spread = np.zeros(shape), np.zeros(shape)
         for a, b in self._operands(tile):
-            total += a @ b
+            total += _product(a, b)
             if "float64" in (self.spec.a.dtype, self.spec.b.dtype):  # their squares can overflow or vanish
                 rows, cols = (np.abs(x).max(axis, keepdims=True).clip(1e-300) for x, axis in ((a, -1), (b, -2)))
-                spread = np.hypot(spread, np.sqrt(np.square(a / rows) @ np.square(b / cols)) * rows * cols)
+                spread = np.hypot(spread, np.sqrt(_product(np.square(a / rows), np.square(b / cols))) * rows * cols)
             else:
-                spread = np.hypot(spread, np.sqrt(np.square(a, out=a) @ np.square(b, out=b)))
+                spread = np.hypot(spread, np.sqrt(_product(np.square(a, out=a), np.square(b, out=b))))
         return total, spread
 
     def _worst_sum_error(self, tile: Tile, shape: tuple[int, ...]) -> Array:
         magnitude, activations = np.zeros(shape), np.zeros(shape)
         for a, b in self._operands(tile):
-            magnitude += np.abs(a) @ np.abs(b)
+            magnitude += _product(np.abs(a), np.abs(b))
             activations += np.abs(a).sum(-1, keepdims=True)
         worst = self.error.worst * magnitude + self.error.weight_underflow * activations + self.error.underflow
         # Partial sums may overflow the accumulator, even where the total would not.
