@@ -13,8 +13,9 @@ from unigemm_cublaslt.hardware import flops_per_us
 from unigemm_triton import tiles
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.compiles
 
-from unigemm_triton import calls, quantize_calls
+from unigemm_triton import calls, quantize_calls  # noqa: E402
 
 
 def nvidia(capability, shared_bytes):
