@@ -5,11 +5,11 @@ from typing import Any
 
 from unigemm.device import Device
 from unigemm.dtypes import FOUR_BIT
-from unigemm.errors import InvalidProblem, Unsupported
+from unigemm.errors import InvalidProblem
 from unigemm.hookspec import Refusal
 from unigemm.layout import PORTABLE
 from unigemm.lowering.search import search
-from unigemm.plugins import find_device, registry
+from unigemm.plugins import find_architecture, find_device, registry
 from unigemm.problem import GemmProblem
 from unigemm.spec import GemmSpec
 from unigemm.trust import record_for
@@ -23,14 +23,16 @@ class Answer:
     backend: str
     kernel: str | None  # None if no rewrite helps
     steps: tuple[str, ...]  # the rewrites that the kernel needs
-    estimate_us: float | None  # rewrites included
+    estimate_us: float | None  # rewrites included; None for a card that is absent or simulated
     refusal: str | None  # why it does not take the spec as it is
     offered: tuple[str, ...]  # all its kernels that do
 
     def __str__(self) -> str:
         if self.kernel is None:
             return f"{self.backend}: refuses: {self.refusal}"
-        lines = [f"{self.backend}: {self.kernel}, estimated at {self.estimate_us:,.1f} us"]
+        way = "with rewrites" if self.steps else "natively"
+        outlook = way if self.estimate_us is None else f"estimated at {self.estimate_us:,.1f} us"
+        lines = [f"{self.backend}: {self.kernel}, {outlook}"]
         lines += [f"    as given: {self.refusal}"] if self.refusal else []
         lines += [f"    rewrite: {step}" for step in self.steps]
         lines += [f"    also offers: {kernel}" for kernel in self.offered if kernel != self.kernel]
@@ -44,6 +46,7 @@ class Explanation:
     spec: GemmSpec
     device: str
     answers: tuple[Answer, ...]
+    expected: bool = False  # whether they are expectations for an architecture, with no card to ask
 
     @property
     def chosen(self) -> Answer | None:
@@ -54,31 +57,35 @@ class Explanation:
         """The explanation as JSON values."""
         answers = [dataclasses.asdict(answer) for answer in self.answers]
         chosen = self.chosen and self.chosen.backend
-        return {"spec": self.spec.to_dict(), "device": self.device, "chosen": chosen, "backends": answers}
+        place = {"device": self.device, "expected": self.expected}
+        return {"spec": self.spec.to_dict(), **place, "chosen": chosen, "backends": answers}
 
     def __str__(self) -> str:
         lines = (("* " if answer is self.chosen else "  ") + str(answer) for answer in self.answers)
-        return "\n".join([f"{self.spec} on {self.device}", *lines])
+        caveat = ["This is an expectation: no card and no vendor library was asked."] * self.expected
+        return "\n".join([f"{self.spec} on {self.device}", *caveat, *lines])
 
 
 def explain(problem: GemmProblem | GemmSpec, *, device: str | None = None, arch: str | None = None) -> Explanation:
     """Each backend's offer or its reason for refusing, and the rewrites needed. It compiles and launches nothing.
 
-    `device` defaults to the problem's own, or for a spec to the best one present.
+    `device` defaults to the problem's own, or for a spec to the best one present. With `arch` in its place, such as
+    "gfx942" or "sm_90", no card is needed, and the answers are what is expected of one.
     """
-    if arch is not None:
-        raise Unsupported(f"arch is {arch!r}, but only a device that is present can be explained; pass device=")
-    if isinstance(problem, GemmProblem):
-        spec, place = problem.spec, find_device(device or problem._form.device)
-    elif isinstance(problem, GemmSpec):
-        spec, place = problem, find_device(device or registry().devices()[0])
-    else:
+    if not isinstance(problem, GemmProblem | GemmSpec):
         raise InvalidProblem(f"problem is a {type(problem).__name__}; pass a GemmProblem or a GemmSpec")
+    if arch is not None and device is not None:
+        raise InvalidProblem(f"arch is {arch!r} and device is {device!r}; give only one of them")
+    spec, home = (problem.spec, problem._form.device) if isinstance(problem, GemmProblem) else (problem, None)
+    place = find_device(device or home or registry().devices()[0]) if arch is None else find_architecture(arch)
     spec = _as_stored_on(spec, place)
     answers = [_answer(spec, place, backend) for backend in registry().backends]
     answers += [Answer(name, None, (), None, str(why), ()) for name, why in registry().broken.items()]
     answers.sort(key=lambda answer: (answer.estimate_us is None, answer.estimate_us))
-    return Explanation(spec, f"{place} ({place.hardware.model})", tuple(answers))
+    if arch is not None or place.hardware.simulated:
+        # The estimates have ranked the answers, and are no claim about a card that nobody measured.
+        answers = [dataclasses.replace(answer, estimate_us=None) for answer in answers]
+    return Explanation(spec, f"{place} ({place.hardware.model})", tuple(answers), expected=arch is not None)
 
 
 def _as_stored_on(spec: GemmSpec, device: Device) -> GemmSpec:

@@ -8,7 +8,8 @@ from typing import Any
 import pluggy
 
 from unigemm import hookspec
-from unigemm.device import HOST, Device
+from unigemm.absent import AbsentDevice
+from unigemm.device import HOST, Device, Hardware
 from unigemm.errors import InvalidProblem, Unsupported, warn
 from unigemm.hookspec import Availability, Offer, Refusal, Transforms
 from unigemm.spec import GemmSpec
@@ -53,6 +54,16 @@ class Registry:
             return tell(self.devices()) if tell else Availability()
         except Exception as error:
             return Availability(missing=self._failure(backend, "availability", error))
+
+    def architectures(self) -> dict[str, Hardware]:
+        """A typical card of each architecture that some plugin knows."""
+        known: dict[str, Hardware] = {}
+        for name, plugin in self.manager.list_name_plugin():
+            try:
+                known |= {card.arch: card for card in getattr(plugin, "architectures", tuple)()}
+            except Exception as error:
+                self._failure(name, "architectures", error)
+        return known
 
     def device_answers(self) -> dict[str, Any]:
         """Each device plugin's devices, or its refusal."""
@@ -131,6 +142,14 @@ def find_device(name: object) -> Device:
     answers = registry().device_answers().items()
     reasons = "".join(f"; {plugin}: {answer}" for plugin, answer in answers if isinstance(answer, Refusal))
     raise Unsupported(f"there is no device {name}, only {', '.join(devices())}{reasons}")
+
+
+def find_architecture(arch: object) -> Device:
+    """A stand-in for a card of the architecture called "sm_90", "gfx942" and so on."""
+    known = registry().architectures()
+    if not (isinstance(arch, str) and arch in known):
+        raise InvalidProblem(f"arch is {arch!r}; use one of {', '.join(known)}")
+    return AbsentDevice(known[arch])
 
 
 def transforms_for(device: Device) -> Transforms:

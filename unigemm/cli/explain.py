@@ -12,7 +12,9 @@ from unigemm.cli.flags import DeviceFlag, JsonFlag, ProblemFlags, print_json, wi
 def explain(
     flags: ProblemFlags,
     device: DeviceFlag = None,
-    arch: Annotated[str | None, typer.Option(help="An architecture, in place of a device that is present.")] = None,
+    arch: Annotated[
+        str | None, typer.Option(help="Say what is expected of a card that is not here: gfx942, sm_90, ...")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show each backend's kernel for a problem, the rewrites it needs, or why it refuses."""

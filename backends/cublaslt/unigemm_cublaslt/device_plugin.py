@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from unigemm import Refusal, hookimpl
-from unigemm.device import Device
+from unigemm.device import Device, Hardware
 from unigemm_cublaslt import INSTALL
+from unigemm_cublaslt.hardware import TYPICAL_CARDS
 
 
 @hookimpl
@@ -14,3 +15,7 @@ def unigemm_devices() -> Sequence[Device] | Refusal:
     except ImportError as error:
         return Refusal(f"cuda-bindings cannot be imported: {error}", INSTALL)
     return find_devices()
+
+
+def architectures() -> Sequence[Hardware]:
+    return TYPICAL_CARDS

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from unigemm.device import Hardware
+
 
 class _Rates(NamedTuple):
     """Sustained MFLOP in a microsecond, for one multiprocessor."""
@@ -30,3 +32,15 @@ def flops_per_us(capability: int, multiprocessors: int) -> dict[str, float]:
     by_dtype = {"float64": rates.double, "float32": rates.single, "float16": rates.half, "bfloat16": rates.half}
     by_dtype |= dict.fromkeys(eight_bit, 1.85 * rates.half)
     return {dtype: rate * 1e6 * multiprocessors for dtype, rate in by_dtype.items()}
+
+
+def _card(model: str, capability: int, units: int, memory_gib: int, shared_kib: int, tb_per_s: float) -> Hardware:
+    sizes = units, memory_gib << 30, shared_kib << 10
+    return Hardware("cuda", model, f"sm_{capability}", *sizes, tb_per_s * 1e6, flops_per_us(capability, units))
+
+
+TYPICAL_CARDS = (
+    _card("A100", 80, units=108, memory_gib=80, shared_kib=163, tb_per_s=1.9),
+    _card("H100", 90, units=132, memory_gib=80, shared_kib=227, tb_per_s=3.1),
+    _card("B200", 100, units=148, memory_gib=180, shared_kib=227, tb_per_s=7.2),
+)

@@ -7,10 +7,12 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 from unigemm import GemmSpec, Offer, Refusal, hookimpl
+from unigemm.absent import AbsentDevice
 from unigemm.blas import blas_call
 from unigemm.device import Device
 from unigemm.hookspec import Availability
 from unigemm_cublaslt import INSTALL
+from unigemm_cublaslt.expected import expected_refusal
 from unigemm_cublaslt.support import estimate_us, refusal
 
 
@@ -29,17 +31,19 @@ def _library_version() -> str | Refusal:
 def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
     if device.kind != "cuda":
         return Refusal("it runs only on NVIDIA GPUs")
-    loaded = _library_version()
-    if isinstance(loaded, Refusal):
+    if not isinstance(device, AbsentDevice) and isinstance(loaded := _library_version(), Refusal):
         return loaded
     call = blas_call(spec)
     if isinstance(call, Refusal):
         return call
     if refused := refusal(spec, call, device.hardware):
         return refused
+    time_us = estimate_us(spec, call, device.hardware)
+    if isinstance(device, AbsentDevice):
+        return expected_refusal(call, device.hardware.arch) or [device.library_offer(time_us)]
     from unigemm_cublaslt.matmul import Matmul
 
-    return Matmul(spec, call, device).offers(estimate_us(spec, call, device.hardware))
+    return Matmul(spec, call, device).offers(time_us)
 
 
 def availability(devices: Sequence[Device]) -> Availability:

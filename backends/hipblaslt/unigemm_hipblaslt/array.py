@@ -92,6 +92,10 @@ class HipArray:
         """The view with the last two axes swapped."""
         return self._view(np.matrix_transpose)
 
+    def reshape(self, *shape: Any) -> "HipArray":
+        """The view of another shape, if the strides allow one."""
+        return self._view(lambda array: array.reshape(*shape, copy=False))
+
     def __getitem__(self, index: Any) -> "HipArray":
         """The view that NumPy gives for integers, slices, None and an ellipsis."""
         parts = index if isinstance(index, tuple) else (index,)

@@ -9,10 +9,11 @@ from rocm.bindings import hip
 
 from unigemm.arrays.library import Library
 from unigemm.device import Device, KernelImage
-from unigemm_hipblaslt.architectures import describe_card
 from unigemm_hipblaslt.calls import call
+from unigemm_hipblaslt.hardware import describe_card
 
 _COPY = hip.hipMemcpyKind
+_MAX_PITCH = 2**31 - 1
 
 
 def _text(field: str | bytes) -> str:
@@ -48,10 +49,12 @@ class HipDevice(Device):
         call(hip.hipSetDevice, previous)
 
     def download(self, host: int, pointer: int, width: int, height: int, pitch: int, stream: int) -> None:
-        if height == 1:
-            call(hip.hipMemcpyAsync, host, pointer, width, _COPY.hipMemcpyDeviceToHost, stream)
+        kind = _COPY.hipMemcpyDeviceToHost
+        if height == 1 or pitch > _MAX_PITCH:
+            for run in range(height):
+                call(hip.hipMemcpyAsync, host + run * width, pointer + run * pitch, width, kind, stream)
         else:
-            call(hip.hipMemcpy2DAsync, host, width, pointer, pitch, width, height, _COPY.hipMemcpyDeviceToHost, stream)
+            call(hip.hipMemcpy2DAsync, host, width, pointer, pitch, width, height, kind, stream)
         self.synchronize(stream)
 
     def upload(self, pointer: int, host: int, nbytes: int, stream: int) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from unigemm import Refusal, hookimpl
-from unigemm.device import Device
+from unigemm.device import Device, Hardware
 from unigemm_hipblaslt import INSTALL, INSTALL_ROCM
+from unigemm_hipblaslt.hardware import TYPICAL_CARDS
 
 
 @hookimpl
@@ -21,3 +22,7 @@ def unigemm_devices() -> Sequence[Device] | Refusal:
     from unigemm_hipblaslt.device import HipDevice
 
     return [HipDevice(index) for index in range(count)]
+
+
+def architectures() -> Sequence[Hardware]:
+    return TYPICAL_CARDS

@@ -50,7 +50,7 @@ def pieces(call: BlasCall) -> list[Piece]:
 
 
 def _piece(call: BlasCall, first_product: int, batch: int, first_column: int, columns: int) -> Piece:
-    offsets = {m.slot: first_product * m.batch_stride * _itemsize(m) for m in (call.a, call.b, call.c, call.d) if m}
+    offsets = {m.slot: first_product * m.batch_bytes for m in (call.a, call.b, call.c, call.d) if m}
 
     def cut(matrix: Matrix) -> Matrix:
         offsets[matrix.slot] += first_column * (1 if matrix.transposed else matrix.ld) * _itemsize(matrix)

@@ -6,10 +6,12 @@ from importlib import import_module
 from importlib.metadata import version
 
 from unigemm import GemmSpec, Offer, Refusal, hookimpl
+from unigemm.absent import AbsentDevice
 from unigemm.blas import blas_call
 from unigemm.device import Device
 from unigemm.hookspec import Availability
 from unigemm_hipblaslt import INSTALL, INSTALL_ROCM
+from unigemm_hipblaslt.expected import expected_refusal
 from unigemm_hipblaslt.support import compute_types, estimate_us, refusal
 
 
@@ -27,17 +29,20 @@ def _missing() -> Refusal | None:
 def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
     if device.kind != "hip":
         return Refusal("it runs only on AMD GPUs")
-    if missing := _missing():
+    if not isinstance(device, AbsentDevice) and (missing := _missing()):
         return missing
     call = blas_call(spec)
     if isinstance(call, Refusal):
         return call
     if refused := refusal(spec, call, device.hardware):
         return refused
+    estimates = {way: estimate_us(spec, call, way, device.hardware) for way in compute_types(spec, device.hardware)}
+    if isinstance(device, AbsentDevice):
+        return expected_refusal(call, device.hardware.arch) or [device.library_offer(min(estimates.values()))]
     from unigemm_hipblaslt.offers import library_offers
 
-    for compute in compute_types(spec, device.hardware):
-        if offers := library_offers(call, compute, device, estimate_us(spec, compute, device.hardware)):
+    for compute, time_us in estimates.items():
+        if offers := library_offers(call, compute, device, time_us):
             return offers
     return Refusal(f"this build has no kernel on {device.hardware.arch} for this layout, these types and this epilogue")
 

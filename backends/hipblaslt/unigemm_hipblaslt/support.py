@@ -36,8 +36,6 @@ def refusal(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> Refusal | Non
         return Refusal(f"it adds no {call.bias.dtype} bias to a {d} result of {a}")
     if call.bias and call.bias.batch_stride:
         return Refusal("it adds one bias to the whole batch")
-    if any(scale and any(scale.strides[:-2]) for scale in (spec.a_scale, spec.b_scale)):
-        return Refusal("it applies one set of scales to the whole batch")
     if call.a_scale and call.a_scale.mode not in ("scalar", "vector"):
         return Refusal("it takes no scales that vary along k")
     return None
@@ -50,9 +48,9 @@ def compute_types(spec: GemmSpec, hardware: Hardware) -> tuple[str, ...]:
     return (spec.accumulator,)
 
 
-def estimate_us(spec: GemmSpec, compute: str, hardware: Hardware) -> float:
+def estimate_us(spec: GemmSpec, call: BlasCall, compute: str, hardware: Hardware) -> float:
     """The floor that the card's nominal rates set. Nothing here was measured."""
     time = hardware.ideal_us(spec)
     if compute == "tf32":
         time = min(time, hardware.ideal_us(spec, "float16") / _TF32_SHARE)
-    return _LAUNCH_US + time
+    return (call.batch if call.needs_loop else 1) * _LAUNCH_US + time
