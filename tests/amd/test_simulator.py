@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-
 from amdsim.cards import CARDS
 from amdsim.errors import MemoryFault, UnknownInstruction
 from amdsim.isa import build_step

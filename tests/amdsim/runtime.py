@@ -88,7 +88,7 @@ class Runtime:
             except Refused as refusal:
                 return refusal.args[0]
             except Exception as error:  # An exception cannot pass through the C caller.
-                traceback.print_exception(error, limit=-4)
+                traceback.print_exception(error, limit=0 if isinstance(error, SimulationError) else None)
                 self.faults.append(error)
                 return Status.LAUNCH_FAILURE
         return Status.SUCCESS
