@@ -3,9 +3,17 @@
 A narrow float that the GPU has no instructions for arrives as uint8, and is converted with integer arithmetic.
 """
 
+from typing import Any
+
 import triton.language as tl
 
 from unigemm_triton.kernels import jit
+
+
+@tl.core.builtin  # type: ignore[untyped-decorator]
+def _compiling_for_amd(_semantic: Any = None) -> tl.constexpr:
+    """Triton's own `target_info` asks the GPU that is present, and there may be none."""
+    return tl.constexpr(_semantic.builder.options.backend_name == "hip")
 
 
 @jit
@@ -95,7 +103,10 @@ def encode(x: tl.tensor, DTYPE: tl.constexpr, STORED: tl.constexpr) -> tl.tensor
         result = round_to_integer(x, -128.0, 127.0)
     else:
         x = _to_float32_odd(x)
-        if STORED.is_floating():
+        if DTYPE == "float16" and _compiling_for_amd():
+            # There, a kernel that converts to fp8 runs in a mode in which a finite overflow stops at 65504.
+            result = tl.where(tl.abs(x) >= 65520.0, x * float("inf"), x)
+        elif STORED.is_floating():
             result = x
         elif DTYPE == "float4_e2m1fn":
             result = _encode_small_float(tl.where(x == x, x, 0), 4, 1, 1, 6.0)
