@@ -59,7 +59,8 @@ def relative_slack(spec, gpu, lowered):
     if (gpu or lowered) and spec.a.dtype in ("float16", "bfloat16") and (spec.b_scale or spec.b_zero):
         return float(ml_dtypes.finfo(spec.a.dtype).eps) / 2
     coarse = spec.a.dtype.startswith("float8") or spec.precision == "fast"
-    return 2e-3 if gpu and (coarse or (spec.activation == "gelu_tanh" and spec.d.itemsize <= 2)) else 2e-6
+    hardware_tanh = gpu and spec.activation == "gelu_tanh"
+    return 2e-3 if gpu and coarse else 1e-5 if hardware_tanh else 2e-6
 
 
 def assert_right(problem, result, want=None, *, lowered=False):

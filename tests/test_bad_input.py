@@ -156,7 +156,7 @@ def test_gradients_are_not_lost_silently():
 
 
 def test_mixed_devices(gpu):
-    with pytest.raises(InvalidProblem, match="b is on cpu, but a is on cuda:0; move"):
+    with pytest.raises(InvalidProblem, match=f"b is on cpu, but a is on {gpu.device}; move"):
         GemmProblem(gpu.array(ONES), ONES)
     with pytest.raises(InvalidProblem, match="scale is on cpu"):
         Quantized(gpu.array(CODES), ONES[:1])

@@ -11,18 +11,14 @@ from unigemm import GemmProblem, GemmSpec, Quantized
 from unigemm.dtypes import FP8
 
 
-def backends(place):
-    return ["cublaslt", "triton"] if place.gpu else ["reference"]
-
-
 def on_each_backend(place, a, b, **options):
-    return [host(unigemm.matmul(a, b, backend=backend, **options)) for backend in backends(place)]
+    return [host(unigemm.matmul(a, b, backend=backend, **options)) for backend in place.backends]
 
 
 @pytest.mark.parametrize("seed", range(200))
 def test_random_problem(place, seed):
     problem = place.random(random_spec(seed, negative_strides=place.negative_strides), seed)
-    for backend in [None, backends(place)[0]]:
+    for backend in [None, place.vendor_backend]:
         result = unigemm.run(problem, backend=backend, verify=True)
         assert isinstance(result, place.array_type)
         assert_right(problem, result)
@@ -42,7 +38,7 @@ def test_random_problem(place, seed):
 )
 def test_problem_of_many_tiles(place, text):
     problem = place.random(GemmSpec.parse(text), init="exact")
-    for backend in backends(place):
+    for backend in place.backends:
         assert_right(problem, unigemm.run(problem, backend=backend))
 
 
@@ -69,12 +65,12 @@ def test_empty_sum_leaves_only_c(place):
 
 def test_c_is_not_read_at_beta_zero(place):
     one, nan = place.array([[1]], "float32"), place.array([[np.nan]], "float32")
-    assert on_each_backend(place, one, one, c=nan, beta=0) == [[[1]]] * len(backends(place))
+    assert on_each_backend(place, one, one, c=nan, beta=0) == [[[1]]] * len(place.backends)
 
 
 @pytest.mark.parametrize("text", ["a=float16", "a=float16 activation=silu", "a=float8_e4m3fn b=int4"])
 def test_out_may_be_c(place, text):
-    for backend in backends(place):
+    for backend in place.backends:
         made = place.random(GemmSpec.parse(f"m=40 n=48 k=64 c=float16 {text}"))
         problem = GemmProblem(made.a, made.b, c=made.c, out=made.c, beta=0.5, activation=made.activation)
         for _ in range(2):
@@ -139,9 +135,9 @@ def test_float16_partial_sums_do_not_overflow(place):
 def test_int8_sums_are_exact_and_saturate(place):
     for k, want in ((2**17 - 1, 2**31 - 2**14), (2**17 + 1, 2**31 - 1)):
         a, b = place.array(np.full((1, k), -128), "int8"), place.array(np.full((k, 1), -128), "int8")
-        assert on_each_backend(place, a, b) == [[[want]]] * len(backends(place))
+        assert on_each_backend(place, a, b) == [[[want]]] * len(place.backends)
     a, c = place.array([[3]], "int8"), place.array([[2**31 - 11]], "int32")
-    assert on_each_backend(place, a, a, c=c) == [[[2**31 - 2]]] * len(backends(place))
+    assert on_each_backend(place, a, a, c=c) == [[[2**31 - 2]]] * len(place.backends)
 
 
 @pytest.mark.parametrize(

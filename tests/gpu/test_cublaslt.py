@@ -35,7 +35,7 @@ def test_every_transpose_and_leading_dimension(gpu, dtype):
         "batch=3 a=float16:99328,512,1 b=float16:0,1,512",
         "batch=3 a=bfloat16:0,512,1 b=bfloat16 bias=bfloat16",
         "a=float64 c=float64 alpha=2 beta=3 bias=float64",
-        "a=float32 c=float32 alpha=2 beta=3 bias=float32",
+        "a=float32 c=float32 alpha=2 beta=3 bias=float32 activation=gelu_tanh",
         "a=float32 precision=fast",
         "a=float16 c=float16 alpha=0.5 beta=-1 bias=float16 activation=gelu_tanh",
         "a=bfloat16 bias=bfloat16 activation=relu",
@@ -48,7 +48,7 @@ def test_every_transpose_and_leading_dimension(gpu, dtype):
         f"{FP8} batch=3 a_scale=float32:0,0,0 out_scale=float32 d=float8_e4m3fn c=bfloat16 precision=fast",
         f"{FP8} a_block=[1,-1] b_block=[-1,1] d=bfloat16 bias=bfloat16",
         f"{FP8} a_block=[1,-1] b_block=[-1,1] d=bfloat16 precision=fast",
-        f"{FP8} batch=3 a_block=[1,-1] b_block=[-1,1] d=bfloat16",
+        f"{FP8} m=1024 n=2048 batch=2 a_block=[1,-1] b_block=[-1,1] d=bfloat16",
         f"{FP8} a_block=[1,128] a_scale=float32:1,192 b_block=[128,128] b_scale=float32:1,4 d=bfloat16",
         f"{FP8} a_block=[1,128] a_scale=float32:1,192 b_block=[128,1] d=float32",
         f"{FP8} batch=3 a_block=[1,128] a_scale=float32:768,1,192 b_block=[128,128] b_scale=float32:8,1,4 d=bfloat16",
@@ -85,3 +85,19 @@ def test_every_listed_algorithm_can_be_pinned(gpu):
         plan = unigemm.plan(problem, algo=kernel, verify=True)
         assert plan.kernel == kernel
         np.testing.assert_array_equal(host(plan()), host(plan()))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn"])
+def test_every_fused_relu_keeps_nan(gpu, dtype):
+    result, tried = "bfloat16" if dtype.startswith("float8") else dtype, 0
+    for m, n, k in ((1, 256, 512), (16, 16, 8192), (64, 64, 64), (33, 17, 9), (34, 66, 130), (1024, 1024, 256)):
+        a = np.ones((m, k))
+        a[-1, 1] = np.nan
+        for b, bias in itertools.product((np.ones((n, k)).T, np.ones((k, n))), (None, gpu.array(np.ones(n), result))):
+            options = {"bias": bias, "activation": "relu", "out_dtype": result}
+            problem = unigemm.GemmProblem(gpu.array(a, dtype), gpu.array(b, dtype), **options)
+            (answer,) = [answer for answer in unigemm.explain(problem).answers if answer.backend == "cublaslt"]
+            for kernel in answer.offered:
+                assert np.isnan(host(unigemm.run(problem, algo=kernel, verify=False))[-1]).all(), (problem, kernel)
+                tried += 1
+    assert tried

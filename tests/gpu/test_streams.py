@@ -11,13 +11,18 @@ from unigemm import GemmProblem, GemmSpec
 from unigemm.plugins import find_device
 
 PRODUCTS = [
-    ("cublaslt", "m=64 n=256 k=512 a=bfloat16 bias=bfloat16"),
-    ("cublaslt", "m=16 n=64 k=32768 a=float32"),
-    ("cublaslt", "m=33 n=65 k=130 a=float16 b=int4 b_block=[32,1] activation=silu"),
-    ("cublaslt", "m=64 n=256 k=512 a=float8_e4m3fn a_block=[1,128] b_block=[128,128] d=bfloat16"),
+    ("vendor", "m=64 n=256 k=512 a=bfloat16 bias=bfloat16"),
+    ("vendor", "m=16 n=64 k=32768 a=float32"),
+    ("vendor", "m=33 n=65 k=130 a=float16 b=int4 b_block=[32,1] activation=silu"),
+    ("vendor", "m=64 n=256 k=512 a=float8_e4m3fn a_block=[1,128] b_block=[128,128] d=bfloat16"),
     ("triton", "m=33 n=65 k=130 a=float16 c=float16"),
     ("triton", "m=16 n=256 k=512 a=float8_e4m3fn a_block=[1,-1] b=int4 b_block=[128,1] d=bfloat16"),
 ]
+
+
+@pytest.fixture
+def backend(request, gpu):
+    return gpu.vendor_backend if request.param == "vendor" else request.param
 
 
 def activations(problem):
@@ -32,7 +37,7 @@ def overwrite(gpu, array, source):
 
 
 @pytest.mark.parametrize("as_argument", [False, True])
-@pytest.mark.parametrize(("backend", "text"), PRODUCTS)
+@pytest.mark.parametrize(("backend", "text"), PRODUCTS, indirect=["backend"])
 def test_side_stream(gpu, backend, text, as_argument):
     problem, later = (gpu.random(GemmSpec.parse(text), seed) for seed in (0, 1))
     stream = gpu.new_stream()
@@ -48,7 +53,7 @@ def test_side_stream(gpu, backend, text, as_argument):
 
 
 @pytest.mark.parametrize("warm", [False, True])
-@pytest.mark.parametrize(("backend", "text"), PRODUCTS)
+@pytest.mark.parametrize(("backend", "text"), PRODUCTS, indirect=["backend"])
 def test_graph(gpu, backend, text, warm):
     spec = GemmSpec.parse(text + f" alpha={3 + warm}")
     problem, later = gpu.random(spec, 0), gpu.random(spec, 1)
@@ -96,7 +101,7 @@ def test_what_must_wait_is_refused_in_a_graph(gpu):
     assert (host(result) == 8).all()
 
 
-@pytest.mark.parametrize(("backend", "text"), PRODUCTS)
+@pytest.mark.parametrize(("backend", "text"), PRODUCTS, indirect=["backend"])
 def test_a_repeated_call_neither_waits_nor_copies(gpu, backend, text, monkeypatch):
     problem = gpu.random(GemmSpec.parse(text))
     first = host(unigemm.run(problem, backend=backend))
@@ -109,11 +114,11 @@ def test_a_repeated_call_neither_waits_nor_copies(gpu, backend, text, monkeypatc
 
 def test_streams_do_not_share_scratch(gpu):
     problems = [gpu.random(GemmSpec(16, 64, 32767, a="float16"), seed) for seed in range(8)]
-    serial = [host(unigemm.run(problem, backend="cublaslt")) for problem in problems]
+    serial = [host(unigemm.run(problem, backend=gpu.vendor_backend)) for problem in problems]
 
     def repeat(problem):
         with gpu.using(gpu.new_stream()):
-            results = [unigemm.run(problem, backend="cublaslt") for _ in range(50)]
+            results = [unigemm.run(problem, backend=gpu.vendor_backend) for _ in range(50)]
             return [host(result) for result in results]
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -121,7 +126,7 @@ def test_streams_do_not_share_scratch(gpu):
             assert all((result == want).all() for result in results)
 
 
-@pytest.mark.parametrize("backend", ["cublaslt", "triton"])
+@pytest.mark.parametrize("backend", ["vendor", "triton"], indirect=True)
 def test_offsets_beyond_32_bits(gpu, backend):
     small = gpu.random(GemmSpec(3, 16, 64, a="int8", bias="float32"))
     layout = GemmSpec(3, 16, 64, a=f"int8:{2**30 + 17},1").a

@@ -20,7 +20,8 @@ _TILE = 1024  # rows and columns at a time, which bounds the memory used
 _TILE_ELEMENTS = 1 << 22
 _SAMPLE_RUN = 4  # neighbours cost no more to fetch than one line does
 _ACTIVATION_SLOPE = 1.13  # the steepest of them
-_FAST_TANH_ERROR = 2.0**-10  # of the hardware's tanh, which vendor libraries use for GELU
+# Vendor libraries compute GELU with the hardware's tanh, and for narrow results perhaps in float16.
+_GELU_ERROR = {8: 2.0**-10, 16: 2.0**-10, 32: 2.0**-15, 64: 0.0}  # by the result's bits
 
 
 class Tile(NamedTuple):
@@ -163,8 +164,8 @@ class Comparison:
 
         epilogue = DTYPES[spec.epilogue_dtype]
         rounding = EXTRA_ROUNDINGS * 2.0 ** (1 - epilogue.digits) * size + epilogue.tiniest
-        if spec.activation == "gelu_tanh" and self.gpu and (dtype.bits <= 16 or spec.precision == "fast"):
-            rounding = rounding + _FAST_TANH_ERROR * np.abs(inner)
+        if spec.activation == "gelu_tanh" and self.gpu:
+            rounding = rounding + _GELU_ERROR[dtype.bits] * np.abs(inner)
         rtol, atol = self.allowed.tolerance
         tolerance = atol + rtol * np.abs(exact)
 

@@ -16,7 +16,7 @@ from unigemm.device import Device
 from unigemm.dtypes import FP8
 from unigemm.hookspec import Launch
 from unigemm.spec import WORKSPACE
-from unigemm_cublaslt.support import uses_tf32
+from unigemm_cublaslt.support import relu_keeps_nan, uses_tf32
 
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises from Hopper on
 _CANDIDATES = 8
@@ -98,6 +98,7 @@ class Matmul:
 
     def __init__(self, spec: GemmSpec, call: BlasCall, device: Device) -> None:
         self._spec, self._whole, self._handle = spec, call, _handle(device)
+        self._arch = device.hardware.arch
         self._call = call.first() if call.needs_loop else call
         # The descriptor holds the pointers to scales and bias, so a launch keeps this from setting to using them.
         self._lock = threading.Lock()
@@ -177,6 +178,9 @@ class Matmul:
             )
             for rank, result in enumerate(found)
         ]
+        if offers and self._call.activation == "relu":
+            offers = [offer for offer in offers if relu_keeps_nan(self._arch, offer.kernel)]
+            return offers or Refusal("its ReLU may turn NaN into 0 in the kernels for this layout")
         return offers or Refusal("it has no algorithm for this layout and these types")
 
     def _launcher(self, chosen: _Heuristic) -> Launch:

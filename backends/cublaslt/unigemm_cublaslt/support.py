@@ -9,6 +9,8 @@ from unigemm.layout import FULL_ALIGNMENT
 _LAUNCH_US = 3.0
 # How much longer than the floor, as measured on an H100.
 _SLOWDOWN = {"unaligned": 4.0, "vector": 1.35, "1x128": 1.5, "128x128": 1.5}
+# Algorithm ids, by architecture. tests/gpu/test_cublaslt.py tries each candidate that is offered.
+_RELU_KEEPS_NAN = {"sm_90": {66}}
 _TF32_SHARE = 0.5  # of the float16 rate
 
 
@@ -39,9 +41,14 @@ def refusal(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> Refusal | Non
         return Refusal(f"it gives no {d} result for {a}")
     elif added - {d}:
         return Refusal(f"it adds only {d} to a {d} result")
-    if spec.activation == "gelu_tanh" and DTYPES[d].bits > 16 and (spec.precision != "fast" or d == "float64"):
-        return Refusal(f"its GELU uses a tanh that is too coarse for {d}")
+    if spec.activation == "gelu_tanh" and d == "float64":
+        return Refusal("its GELU is right to only ten digits")
     return None
+
+
+def relu_keeps_nan(arch: str, kernel: str) -> bool:
+    """Whether a kernel is known to give NaN for the ReLU of NaN. Some give 0, which would hide a fault upstream."""
+    return int(kernel.split()[0].removeprefix("id=")) in _RELU_KEEPS_NAN.get(arch, ())
 
 
 def uses_tf32(spec: GemmSpec) -> bool:
