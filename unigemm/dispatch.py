@@ -132,7 +132,7 @@ class Dispatcher:
             raise
         except BackendError as error:
             return error
-        found = check(form, form.spec, inputs, self.allowed, sampled=self.verify is not True)
+        found = check(form, form.spec, inputs, self.allowed, sampled=self.verify is not True, explain=False)
         if found.verdict == "failed":
             return VerificationError(str(found))
         if found.ok and (found.informative or choice.identity in self.record.verified):

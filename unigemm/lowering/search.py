@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from unigemm.device import Device
@@ -23,6 +23,7 @@ class Route(NamedTuple):
     offer: Offer
     stages: Stages
     folded: bool
+    rivals: Sequence[Offer]  # all that its backend offers after the same rewrites
 
     @property
     def time_us(self) -> float:
@@ -69,8 +70,10 @@ def search(
             answers = plugins.offers(merge_batch_axes(lowered.spec), device, backend)
             first_answers = answers if first_answers is None else first_answers
             for name, offers in sorted(answers.items()):
-                for offer in () if isinstance(offers, Refusal) else offers:
-                    route = Route(name, offer, stages, source is not merged)
+                if isinstance(offers, Refusal):
+                    continue
+                for offer in offers:
+                    route = Route(name, offer, stages, source is not merged, offers)
                     if (best is None or route.time_us < best.time_us) and (not allowed or allowed(name, offer.kernel)):
                         best = route
             # One more transform cannot pay if the best is already this close to the floor.

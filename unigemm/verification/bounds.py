@@ -20,20 +20,21 @@ class SumError(NamedTuple):
     worst: float  # times sum(|t|): no order of summation exceeds it
     usual: float  # times sqrt(sum(t**2)) + |sum(t)|: far beyond what independent roundings reach
     underflow: float  # absolute, for products too small for the accumulator
-    weight_underflow: float  # times sum(|a|), for weights rounded to the activations' type
+    a_underflow: float = 0.0  # times sum(|b|), for subnormals of a that are rounded to a narrower type
+    b_underflow: float = 0.0  # times sum(|a|), likewise
 
 
 def sum_error(spec: GemmSpec, *, tensor_cores: bool) -> SumError:
     """The error that `spec.precision` allows, on a device with or without matrix units."""
     k, a, fast = spec.k, spec.a.dtype, spec.precision == "fast"
     if spec.accumulator == "int32":
-        return SumError(0.0, 0.0, 0.0, 0.0)
+        return SumError(0.0, 0.0, 0.0)
     accumulator = DTYPES[spec.accumulator]
     ulp = 2.0 ** (1 - accumulator.digits)
     worst, usual = (k + EXTRA_ROUNDINGS) * ulp, (2 * math.sqrt(k) + EXTRA_ROUNDINGS) * ulp
-    underflow, weight_underflow = k * accumulator.tiniest / ulp, 0.0
+    underflow, a_underflow, b_underflow = k * accumulator.tiniest / ulp, 0.0, 0.0
     if spec.accumulator == "float64":
-        return SumError(worst, usual, underflow, 0.0)
+        return SumError(worst, usual, underflow)
 
     if tensor_cores:
         if fast or "float32" not in (a, spec.b.dtype):
@@ -43,9 +44,10 @@ def sum_error(spec: GemmSpec, *, tensor_cores: bool) -> SumError:
             usual += max(12, 2 * math.sqrt(k) * fast) * _FP8_ULP
         if fast:
             worst, usual = worst + 2 * _TF32_ULP, usual + 4 * _TF32_ULP
+            a_underflow = b_underflow = accumulator.tiniest / ulp
     rounds_weights = a in ("float16", "bfloat16") or (fast and a in FP8 and spec.b.dtype in FOUR_BIT)
     if rounds_weights and (spec.b_scale or not spec.right.exact_codes):
         half_ulp = 2.0 ** -DTYPES[a].digits
         worst, usual = worst + half_ulp, usual + 3 * half_ulp
-        weight_underflow = DTYPES[a].tiniest / 2 if a not in FP8 else 0.0
-    return SumError(worst, usual, underflow, weight_underflow)
+        b_underflow += DTYPES[a].tiniest / 2 if a not in FP8 else 0.0
+    return SumError(worst, usual, underflow, a_underflow, b_underflow)

@@ -15,20 +15,26 @@ from unigemm.spec import B, C, D, GemmSpec
 from unigemm.storage import Stored, in_portable_packing
 from unigemm.transfer import destination, idle_stream, to_numpy, upload
 from unigemm.validation import Form
-from unigemm.verification.compare import Comparison, all_tiles, sampled_tiles
+from unigemm.verification.compare import compare
 from unigemm.verification.report import Verification
+from unigemm.verification.tiles import Reader, all_tiles, sampled_tiles
 from unigemm.verification.tolerances import Allowance, allowance
 
 
-def check(form: Form, spec: GemmSpec, pointers: Sequence[int], allowed: Allowance, *, sampled: bool) -> Verification:
-    """Verifies the product `spec` at `pointers`, once the current stream has written it."""
+def check(
+    form: Form, spec: GemmSpec, pointers: Sequence[int], allowed: Allowance, *, sampled: bool, explain: bool = True
+) -> Verification:
+    """Verifies the product `spec` at `pointers`, once the current stream has written it.
+
+    Without `explain`, no cause is sought for a result that is only suspect.
+    """
     device = form.device
     weights = in_portable_packing(Stored(spec.right, (), pointers[B:C], form.library, device))
     pointers = [*pointers[:B], *weights.pointers, *pointers[C:]]
     with device.current():
         fetch = fetcher(device, idle_stream(form.library, device, "verify a result"))
-        comparison = Comparison(spec, pointers, fetch, allowed, gpu=device is not HOST)
-        return comparison.over(sampled_tiles(spec) if sampled else all_tiles(spec))
+        tiles = sampled_tiles(spec) if sampled and spec.d.size else all_tiles(spec)
+        return compare(Reader(spec, pointers, fetch), tiles, allowed, gpu=device is not HOST, explain=explain)
 
 
 def verify(problem: GemmProblem, d: Any, *, tolerances: Any = None) -> Verification:

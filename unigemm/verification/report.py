@@ -30,6 +30,7 @@ class Verification:
     suspect: int
     failed: int
     relative_error: float  # in norm, over the finite elements
+    cause: str | None = None  # the likely one, where the errors have a known pattern
     informative: bool = dataclasses.field(default=True, repr=False)  # false where, say, all the data is zero
 
     @property
@@ -51,4 +52,5 @@ class Verification:
             return summary
         position, got, exact, error, bound = self.worst
         place = ", ".join(map(str, position))
-        return f"{summary}; d[{place}] is {got:.9g}, not {exact:.9g} (off by {error:.2g}, where {bound:.2g} passes)"
+        summary += f"; d[{place}] is {got:.9g}, not {exact:.9g} (off by {error:.2g}, where {bound:.2g} passes)"
+        return f"{summary}; likely cause: {self.cause}" if self.cause else summary

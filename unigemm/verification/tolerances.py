@@ -41,6 +41,11 @@ class Allowance(NamedTuple):
 
     tolerance: Tolerance
     fixed: bool  # whether nothing is added for the error of the sum
+    rounded: bool = False  # whether it is measured from the exact value as the result's dtype rounds it
+
+
+# For data whose sums are exact.
+EXACTLY = Allowance(Tolerance(0.0, 0.0), fixed=True, rounded=True)
 
 
 def allowance(tolerances: Any, dtype: str) -> Allowance:

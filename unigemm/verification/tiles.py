@@ -1,0 +1,128 @@
+"""The parts of a result that are compared at one time, and the reading of what they need."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from unigemm.dtypes import DTYPES, saturates
+from unigemm.host_memory import Fetch
+from unigemm.host_numbers import Array, Index, activate, batch_chunks, cuts, decode
+from unigemm.layout import OperandSpec, Shape
+from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D, GemmSpec
+
+TILE = 1024  # rows and columns at a time, which bounds the memory used
+TILE_ELEMENTS = 1 << 22
+SAMPLE_RUN = 4  # neighbours cost no more to fetch than one line does
+_FIRST = [slice(0, 1)]
+
+
+class Tile(NamedTuple):
+    """Where some runs of rows cross some runs of columns, in a part of the batch."""
+
+    batch: Index
+    rows: Sequence[slice]
+    cols: Sequence[slice]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(sum(run.stop - run.start for run in runs) for runs in self._runs)
+
+    @property
+    def indices(self) -> list[Array]:
+        """For each axis, where in the result its elements are."""
+        return [np.r_[tuple(runs)] for runs in self._runs]
+
+    @property
+    def _runs(self) -> list[Sequence[slice]]:
+        return [*([cut] for cut in self.batch), self.rows, self.cols]
+
+
+def all_tiles(spec: GemmSpec) -> Iterator[Tile]:
+    """Tiles that cover the result."""
+    rows, cols = min(spec.m, TILE), min(spec.n, TILE)
+    matrices = TILE_ELEMENTS // max(1, rows * cols + (rows + cols) * min(spec.k, 4 * TILE))
+    for batch in batch_chunks(spec.batch_shape, matrices):
+        for row_run, col_run in itertools.product(cuts(spec.m, TILE), cuts(spec.n, TILE)):
+            yield Tile(batch, [row_run], [col_run])
+
+
+def _sample_runs(size: int) -> list[slice]:
+    if size <= 3 * SAMPLE_RUN:
+        return [slice(0, size)]
+    # The inner run sits at an irrational fraction, so that it falls differently within tiles of any size.
+    starts = (int((size - SAMPLE_RUN) * fraction) for fraction in (0, 0.618034, 1))
+    return [slice(start, start + SAMPLE_RUN) for start in starts]
+
+
+def sampled_tiles(spec: GemmSpec) -> Iterator[Tile]:
+    """A few rows and columns, the first and the last among them, of the first and the last matrix."""
+    for position in dict.fromkeys([(0,) * len(spec.batch_shape), tuple(size - 1 for size in spec.batch_shape)]):
+        yield Tile(tuple(slice(at, at + 1) for at in position), _sample_runs(spec.m), _sample_runs(spec.n))
+
+
+class Ending(NamedTuple):
+    """What turns a tile's sums into its result: `outer * activation(alpha * sums + beta * c + bias)`."""
+
+    alpha: float
+    beta: float
+    c: Array
+    bias: Array
+    activation: str | None
+    outer: Array
+    dtype: str
+
+    def inner(self, sums: Array) -> Array:
+        """The activation's argument."""
+        return self.alpha * sums + self.beta * self.c + self.bias
+
+    def unlimited(self, sums: Array) -> Array:
+        """The result before it saturates."""
+        return self.outer * activate(self.inner(sums), self.activation)
+
+    def limited(self, values: Array) -> Array:
+        """`values` within what the result's dtype holds, but not yet rounded."""
+        kind = DTYPES[self.dtype]
+        values = np.clip(values, kind.lowest, kind.highest) if saturates(self.dtype) else values
+        return np.nan_to_num(values) if kind.integer else values
+
+
+def _joined(parts: Sequence[Array], axis: int) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
+
+
+class Reader(NamedTuple):
+    """Reads a product's arrays as float64. 4-bit weights must be in the portable packing."""
+
+    spec: GemmSpec
+    pointers: Sequence[int]
+    fetch: Fetch
+
+    def read(self, operand: OperandSpec, slot: int, tile: Tile) -> Array:
+        """The rows and columns of `tile` in the operand whose pointers start at `slot`."""
+        pointers = self.pointers[slot:]
+        parts = [
+            [decode(operand, pointers, (*tile.batch, rows, cols), "float64", self.fetch) for cols in tile.cols]
+            for rows in tile.rows
+        ]
+        return _joined([_joined(row, -1) for row in parts], -2)
+
+    def result(self, tile: Tile) -> Array:
+        return np.broadcast_to(self.read(OperandSpec(self.spec.d), D, tile), tile.shape)
+
+    def operands(self, tile: Tile) -> Iterator[tuple[Array, Array]]:
+        """The rows of a and the columns of b that a tile needs, a stretch of k at a time."""
+        step = max(4 * TILE, TILE_ELEMENTS // max(tile.shape[-2:]) // TILE * TILE)
+        for inner in cuts(self.spec.k, step):
+            left, right = tile._replace(cols=[inner]), tile._replace(rows=[inner])
+            yield self.read(self.spec.left, A, left), self.read(self.spec.right, B, right)
+
+    def ending(self, tile: Tile) -> Ending:
+        spec, nothing = self.spec, np.zeros(())
+        c = self.read(OperandSpec(spec.c), C, tile) if spec.c else nothing
+        bias = self.read(OperandSpec(spec.bias), BIAS, tile._replace(rows=_FIRST)) if spec.bias else nothing
+        outer = np.asarray(spec.out_factor)
+        if spec.out_scale:
+            outer = outer * self.read(OperandSpec(spec.out_scale), OUT_SCALE, Tile(tile.batch, _FIRST, _FIRST))
+        return Ending(spec.alpha, spec.beta, c, bias, spec.activation, outer, spec.d.dtype)
