@@ -60,6 +60,7 @@ class KernelImage(NamedTuple):
     threads: int
     shared_bytes: int
     overlaps: bool = False  # may start before the previous kernel ends, and waits for it by itself
+    cluster: int = 1  # blocks that run together and can reach each other's shared memory
 
 
 class Device(abc.ABC):

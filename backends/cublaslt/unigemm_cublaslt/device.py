@@ -154,6 +154,9 @@ class CudaDevice(Device):
                 function = check(driver.cuModuleGetFunction(module, image.name.encode()))
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 check(driver.cuFuncSetAttribute(function, limit, image.shared_bytes))
+                if image.overlaps:  # two kernels share a multiprocessor only if they divide its memory alike
+                    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                    check(driver.cuFuncSetAttribute(function, carveout, 100))
                 self._functions[image] = function
             return self._functions[image]
 
@@ -162,11 +165,19 @@ class CudaDevice(Device):
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = image.threads, 1, 1
         config.sharedMemBytes = image.shared_bytes
+        attributes = []
         if image.overlaps:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+            attributes.append(overlap)
+        if image.cluster > 1:
+            cluster = driver.CUlaunchAttribute()
+            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = image.cluster, 1, 1
+            attributes.append(cluster)
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
         call = functools.partial(driver.cuLaunchKernelEx, config, function, parameters, 0)
         last_stream = 0
 
