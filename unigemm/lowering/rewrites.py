@@ -51,6 +51,8 @@ def _exact_dtypes(spec: GemmSpec, hardware: Hardware) -> Iterator[tuple[str, str
         for right in (b, hardware.fp8[0]) if b in FOUR_BIT else (b8,):
             if a8 in hardware.fp8 and right in (*hardware.fp8, *FOUR_BIT):
                 yield a8, right
+    if a == "int8" and spec.packing not in (None, PORTABLE):  # spares repacking b at each call
+        yield "float16", b
     yield from ((wide, wide) for wide in WIDE_FLOATS[:3] if holds(wide, a) and holds(wide, b))
 
 

@@ -15,6 +15,7 @@ from unigemm import BackendError
 from unigemm.device import Device, Hardware, KernelImage
 from unigemm.hookspec import Launch
 from unigemm.layout import FULL_ALIGNMENT
+from unigemm_triton.tensor_map import EncodedMap, TensorMap
 
 _TRITON_SCRATCH_POINTERS = 2  # that it appends to every kernel's arguments
 _MOST_POINTERS = 16
@@ -36,12 +37,13 @@ class Number(NamedTuple):
     multiple_of: int = 1
 
 
+_Passed = Pointer | Number | TensorMap
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 _compiling = threading.Lock()  # Triton's front end is not safe from threads
 
 
 def _leaves(argument: object, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], object]]:
-    if isinstance(argument, tuple) and not isinstance(argument, Pointer | Number):
+    if isinstance(argument, tuple) and not isinstance(argument, _Passed):
         for position, item in enumerate(argument):
             yield from _leaves(item, (*path, position))
     else:
@@ -49,6 +51,8 @@ def _leaves(argument: object, path: tuple[int, ...]) -> Iterator[tuple[tuple[int
 
 
 def _type_of(argument: object) -> object:
+    if isinstance(argument, TensorMap):
+        return argument.triton_type
     if isinstance(argument, Pointer | Number):
         return f"*{argument.element}" if isinstance(argument, Pointer) else argument.type
     if isinstance(argument, tuple):
@@ -75,7 +79,7 @@ def _compile(
     attributes = {path: [["tt.divisibility", multiple]] for path, multiple in multiples}
     source = source_type(kernel, dict(zip(kernel.arg_names, types, strict=True)), wrapped, attributes)
     with _compiling:
-        return triton.compile(source, _target(kind, arch), dict(options))
+        return triton.compile(source, _target(kind, arch), {"enable_fp_fusion": True, **dict(options)})
 
 
 class KernelCall(NamedTuple):
@@ -85,13 +89,17 @@ class KernelCall(NamedTuple):
     arguments: tuple[object, ...]
     blocks: int
     options: Mapping[str, object]  # Triton's, such as num_warps
+    shared_bytes: int = 0  # for a kernel that lays out its shared memory itself
+    cluster: int = 1
 
     def compile(self, hardware: Hardware) -> Any:
         """Triton's compiled kernel, which it also keeps on disk."""
         constants, multiples = [], []
         for path, leaf in _leaves(self.arguments, ()):
-            if not isinstance(leaf, Pointer | Number):
+            if not isinstance(leaf, _Passed):
                 constants.append((path, leaf))
+            elif isinstance(leaf, TensorMap):
+                continue
             elif (multiple := leaf.alignment if isinstance(leaf, Pointer) else leaf.multiple_of) > 1:
                 multiples.append((path, multiple))
         types, options = tuple(map(_type_of, self.arguments)), tuple(self.options.items())
@@ -103,27 +111,40 @@ class KernelCall(NamedTuple):
             return lambda pointers, stream: None
         compiled = self.compile(device.hardware)
         about = compiled.metadata
-        if about.shared > device.hardware.shared_bytes:
-            raise BackendError(f"{about.name} needs {about.shared} bytes of shared memory, more than {device} has")
-        threads = about.num_warps * about.target.warp_size
-        image = KernelImage(compiled.kernel, about.name, threads, about.shared, bool(self.options.get("launch_pdl")))
+        shared = max(about.shared, self.shared_bytes)
+        if shared > device.hardware.shared_bytes:
+            raise BackendError(f"{about.name} needs {shared} bytes of shared memory, more than {device} has")
+        threads, overlaps = about.num_warps * about.target.warp_size, bool(self.options.get("launch_pdl"))
+        image = KernelImage(compiled.kernel, about.name, threads, shared, overlaps, self.cluster)
 
         # Each argument has a cell of eight bytes. The first cells take a launch's pointers, all in one step.
-        passed = [leaf for _, leaf in _leaves(self.arguments, ()) if isinstance(leaf, Pointer | Number)]
+        passed = [leaf for _, leaf in _leaves(self.arguments, ()) if isinstance(leaf, _Passed)]
         cells = (ctypes.c_uint64 * (_MOST_POINTERS + len(passed) + _TRITON_SCRATCH_POINTERS))()
+        with device.current():
+            encoded = {leaf: EncodedMap(leaf) for leaf in passed if isinstance(leaf, TensorMap)}
         places = []
         for cell, leaf in enumerate([*passed, *[Number(0, "i64")] * _TRITON_SCRATCH_POINTERS], _MOST_POINTERS):
             if isinstance(leaf, Number):
                 struct.pack_into(_STRUCT_CODES[leaf.type], cells, 8 * cell, leaf.value)
-            places.append(ctypes.addressof(cells) + 8 * (leaf.slot if isinstance(leaf, Pointer) else cell))
+            place = ctypes.addressof(cells) + 8 * (leaf.slot if isinstance(leaf, Pointer) else cell)
+            # Triton follows a map with its sizes and strides, which our kernels do not read.
+            places += [encoded[leaf].address, *[place] * 4] if isinstance(leaf, TensorMap) else [place]
         parameters = (ctypes.c_void_p * len(places))(*places)
         with device.current():
             start = device.launcher(image, self.blocks, ctypes.addressof(parameters))
-        store, lock = _POINTER_STORES, threading.Lock()
+        store, lock, maps = _POINTER_STORES, threading.Lock(), tuple(encoded.values())
+        stored: list[int] = []  # the pointers that the arguments now hold
 
         def launch(pointers: Sequence[int], stream: int, _alive: object = parameters) -> None:
+            nonlocal stored
             with lock:
-                store[len(pointers)](cells, 0, *pointers)
+                if pointers != stored:
+                    stored = []
+                    store[len(pointers)](cells, 0, *pointers)
+                    for each in maps:
+                        if pointers[each.slot] != each.pointer:
+                            each.move_to(pointers[each.slot])
+                    stored = list(pointers)
                 start(stream)
 
         return launch

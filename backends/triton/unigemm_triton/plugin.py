@@ -6,9 +6,11 @@ from importlib.metadata import version
 from importlib.util import find_spec
 
 from unigemm import GemmSpec, Offer, Refusal, hookimpl
+from unigemm.absent import AbsentDevice
 from unigemm.device import Device
 from unigemm.hookspec import Availability, Launch, Transforms
 from unigemm_triton import tiles
+from unigemm_triton.hopper import offers as hopper
 
 _NO_TRITON = Refusal(
     "Triton is not installed",
@@ -20,7 +22,7 @@ _NO_TRITON = Refusal(
 def _refusal(device: Device) -> Refusal | None:
     if device.kind not in ("cuda", "hip"):
         return Refusal("it runs only on GPUs")
-    return None if find_spec("triton") else _NO_TRITON
+    return None if isinstance(device, AbsentDevice) or find_spec("triton") else _NO_TRITON
 
 
 def _build_product(spec: GemmSpec, tile: tiles.Tile, device: Device) -> Launch:
@@ -31,11 +33,15 @@ def _build_product(spec: GemmSpec, tile: tiles.Tile, device: Device) -> Launch:
 
 @hookimpl
 def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
-    tile = _refusal(device) or tiles.choose(spec, device.hardware)
+    if refusal := _refusal(device):
+        return refusal
+    own = hopper.offers(spec, device)
+    tile = tiles.choose(spec, device.hardware)
     if isinstance(tile, Refusal):
-        return tile
+        return own or tile
     build = functools.partial(_build_product, spec, tile, device)
-    return [Offer(tile.name, tiles.estimate_us(spec, tile, device.hardware), build)]
+    portable = Offer(tile.name, tiles.estimate_us(spec, tile, device.hardware), build)
+    return [portable] if own is None or isinstance(own, Refusal) else [*own, portable]
 
 
 @hookimpl

@@ -8,6 +8,7 @@ from unigemm.device import Device
 from unigemm.execution import chain
 from unigemm.hookspec import Packing, Step
 from unigemm.layout import ArraySpec, Block, OperandSpec
+from unigemm_triton.hopper import offers as hopper
 
 if TYPE_CHECKING:
     from unigemm_triton.quantize_calls import Pass
@@ -52,7 +53,7 @@ class GpuTransforms:
         return Step(pack_call(codes, target, self.hardware).bind(self.device))
 
     def packing(self, weights: OperandSpec) -> Packing | None:
-        return None
+        return hopper.packing(weights, self.device)
 
     def _in_turn(self, passes: Sequence["Pass"], workspace_bytes: int) -> Step:
         return Step(chain([(call.bind(self.device), places) for call, places in passes]), workspace_bytes)

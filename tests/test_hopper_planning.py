@@ -1,0 +1,85 @@
+"""What is planned for int4 weights on Hopper. Neither a GPU nor Triton is needed."""
+
+import itertools
+
+import pytest
+from hopper_cases import FORMATS, FP8, H100, int4_spec, schedules_of
+
+from unigemm import GemmSpec
+from unigemm.absent import AbsentDevice
+from unigemm.layout import ceil_div
+from unigemm.lowering.search import search
+from unigemm_triton.hopper.support import PACKING, record_for
+from unigemm_triton.hopper.variants import SHARED_BYTES, TILE_COLUMNS
+
+
+def route(spec):
+    return search(spec.replace(packing=PACKING), AbsentDevice(H100)).best
+
+
+@pytest.mark.parametrize("units", [16, 114, 132])
+@pytest.mark.parametrize("name", FORMATS)
+def test_schedules_cover_the_product_and_fit_the_gpu(name, units):
+    for m, n, k in itertools.product((1, 17, 33, 129, 1000, 70000), (1, 200, 4096, 50264), (1, 300, 8192)):
+        found = schedules_of(int4_spec(m, n, k, **FORMATS[name]), H100._replace(units=units))
+        assert found
+        for variant, token_blocks, height, column_blocks, share, extra, blocks, _ in found:
+            tiles = ceil_div(n, TILE_COLUMNS)
+            assert height <= min(m, variant.tokens) and token_blocks * height >= m
+            assert 1 <= share <= share + (extra > 0) <= variant.block_tiles
+            assert (column_blocks - 1) * share + extra < tiles <= column_blocks * share + extra
+            assert blocks % variant.cluster == column_blocks % variant.sharers == 0
+            assert variant.parts == 1 or blocks >= token_blocks * column_blocks * variant.split
+            assert variant.shared_bytes <= SHARED_BYTES[variant.resident]
+            assert variant.stages % variant.ways == variant.stages % variant.token_fetchers == 0
+        assert len({schedule.variant.name for schedule in found}) == len(found)
+
+
+@pytest.mark.parametrize("a", [FP8, "bfloat16"])
+def test_all_m_share_a_few_kernels(a):
+    sizes = [*range(1, 300), *range(300, 20000, 97)]
+    assert len({schedules_of(int4_spec(m, 4096, 4096, a))[0].variant for m in sizes}) <= 16
+
+
+@pytest.mark.parametrize("m", [1, 16, 200, 3840])
+@pytest.mark.parametrize("name", FORMATS)
+def test_layers_run_as_they_are(name, m):
+    found = route(int4_spec(m, 4096, 4096, **FORMATS[name]))
+    assert found.offer.kernel.startswith("hopper")
+    assert found.steps == ()
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a=bfloat16 c=bfloat16", "a=float16:1,16", "a=bfloat16@2", "a=int8 d=float16", "a=float16 d=float8_e4m3fn"],
+)
+def test_other_operands_are_rewritten_around_the_weights(text):
+    found = route(GemmSpec.parse(f"m=16 n=4096 k=4096 b=int4 b_block=[128,1] {text}"))
+    assert found.offer.kernel.startswith("hopper")
+    assert len(found.steps) == 1
+
+
+@pytest.mark.parametrize("text", ["a=float32", f"a={FP8} a_block=[1,128]"])
+def test_what_the_kernel_cannot_take_is_repacked(text):
+    assert route(GemmSpec.parse(f"m=16 n=4096 k=4096 b=int4 b_block=[128,1] {text}")).steps[0] == "repack b"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "b=float4_e2m1fn",
+        "b=int4 b_block=[16,1]",
+        "b=int4 b_zero=float16",
+        "b=int4 b_scale=float64",
+        "b=int4:16384,1,256",
+    ],
+)
+def test_weights_that_stay_portable(text):
+    spec = GemmSpec.parse(f"m=16 n=64 k=256 batch=2 a=float16 {text}")
+    assert record_for(spec.right, H100) is None
+
+
+def test_other_gpus_keep_the_portable_packing():
+    weights = int4_spec(16, 4096, 4096).right
+    assert record_for(weights, H100)
+    assert record_for(weights, H100._replace(arch="sm_100")) is None
