@@ -56,9 +56,9 @@ class TorchPlace(Place):
     def delay(self):
         self.torch.cuda._sleep(50_000_000)
 
-    def capture(self, work):
+    def capture(self, work, stream=None):
         graph = self.torch.cuda.CUDAGraph()
-        with self.torch.cuda.graph(graph):
+        with self.torch.cuda.graph(graph, stream=stream):
             result = work()
         return result, graph.replay
 
@@ -83,9 +83,9 @@ class CupyPlace(Place):
         source = 'extern "C" __global__ void spin() { long long t = clock64(); while (clock64() - t < 50000000); }'
         self.cupy.RawKernel(source, "spin")((1,), (1,), ())
 
-    def capture(self, work):
+    def capture(self, work, stream=None):
         self.synchronize()
-        with self.new_stream() as stream, contextlib.ExitStack() as failure:
+        with stream or self.new_stream() as stream, contextlib.ExitStack() as failure:
             stream.begin_capture()
             failure.callback(stream.end_capture)
             result = work()

@@ -53,6 +53,60 @@ def test_a_tensor_whose_memory_was_replaced_is_read_again():
     assert plan().tolist() == [[2, 2], [2, 2]]
     a.data = torch.full((1, 2), 3.0)
     assert plan().tolist() == [[6, 6]]
+    square = torch.tensor([[1.0, 2], [3, 4]])
+    plan = unigemm.plan(GemmProblem(square, torch.eye(2)))
+    plan()
+    assert (square.t_().tolist(), square.tolist()) == (plan().tolist(), [[1, 3], [2, 4]])
+    assert square.resize_(1, 2).shape == plan().shape
+
+
+def test_a_numpy_array_that_was_changed_in_place_is_read_again():
+    a, out = np.ones((2, 2)), np.zeros((2, 2))
+    plan = unigemm.plan(GemmProblem(a, a, out=out))
+    out.flags.writeable = False
+    with pytest.raises(InvalidProblem, match="out is read-only"):
+        plan()
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused():
+    torch = pytest.importorskip("torch")
+    flat = torch.ones(64)
+    view = flat[32:36].view(2, 2)
+    plan = unigemm.plan(GemmProblem(view, view))
+    flat.untyped_storage().resize_(0)
+    for call in (plan, lambda: unigemm.matmul(view, view)):
+        with pytest.raises(InvalidProblem, match="a is a Tensor without its memory"):
+            call()
+
+
+def test_autograd_learns_of_a_write_and_tangents_are_not_lost():
+    torch = pytest.importorskip("torch")
+    ones, out = torch.ones(2, 2), torch.ones(2, 2)
+    loss = (torch.ones(2, 2, requires_grad=True) * out).sum()
+    unigemm.matmul(ones, ones, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    unigemm.matmul(ones, ones)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(InvalidProblem, match="a requires gradients"):
+        unigemm.matmul(torch.autograd.forward_ad.make_dual(ones, ones), ones)
+    with pytest.raises(InvalidProblem, match="without its memory"):
+        torch.vmap(lambda x: unigemm.matmul(x, ones))(torch.ones(3, 2, 2))
+
+
+def test_zeros_beside_a_reversed_array_can_be_probed():
+    torch = pytest.importorskip("torch")
+    assert not unigemm.matmul(torch.zeros(2, 3), X[::-1]).any()
+
+
+def test_the_first_check_takes_no_memory_for_gaps():
+    wide = np.zeros((3, 1 << 24), np.float32)
+    tracemalloc.start()
+    unigemm.matmul(wide[:, :4], X.T)
+    unigemm.matmul(X, X.T, c=wide[:, :3], out=wide[:, :3])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    np.testing.assert_array_equal(wide[:, :3], X @ X.T)
+    assert peak < 1 << 22
 
 
 def test_tensors_without_plain_memory_are_refused():
@@ -80,6 +134,12 @@ def test_jax_in_gives_jax_out(dtype, monkeypatch):
     assert type(unigemm.matmul(quantized, unigemm.quantize(x.T.astype("float32"), "int4"))) is type(x)
     with pytest.raises(InvalidProblem, match="out is read-only"):
         GemmProblem(x, x.T, out=result)
+    with pytest.raises(InvalidProblem, match="jax_enable_x64"):
+        unigemm.matmul(x, x.T, out_dtype="float64")
+    problem = GemmProblem(x, x.T)
+    x.delete()
+    with pytest.raises(InvalidProblem, match="a cannot be shared"):
+        unigemm.run(problem)
 
 
 @pytest.mark.parametrize("seed", range(60))

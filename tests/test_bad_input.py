@@ -26,6 +26,9 @@ CODES = np.ones((4, 4), np.int8)
         ({"beta": 2}, "beta is 2.0, but there is no c"),
         ({"alpha": float("nan")}, "alpha is nan"),
         ({"alpha": ONES}, "alpha is"),
+        ({"alpha": 10**400}, "alpha is 1000"),
+        ({"alpha": 1e39}, "beyond the range of float32"),
+        ({"activation": ONES}, "activation is"),
         ({"alpha": 1j}, "alpha is 1j"),
         ({"activation": "gelu"}, "gelu_tanh"),
         ({"activation": ["relu"]}, "activation is"),
@@ -45,7 +48,7 @@ def test_bad_argument(place, changes, message):
     out = place.array(np.full((4, 4), 7), "float32")
     given = {"a": ONES, "b": ONES} | changes
     arguments = {name: place.array(x) if isinstance(x, np.ndarray) else x for name, x in given.items()}
-    with pytest.raises(UnigemmError, match=message.replace("alpha is", "(?s)alpha is")):
+    with pytest.raises(UnigemmError, match=message):
         unigemm.matmul(**arguments, out=out)
     assert (host(out) == 7).all()
 
@@ -96,6 +99,8 @@ def test_only_b_may_be_4_bit():
         GemmProblem(Quantized(CODES, dtype="int4"), ONES)
     with pytest.raises(InvalidProblem, match="out is Quantized"):
         GemmProblem(ONES, ONES, out=Quantized(CODES))
+    with pytest.raises(InvalidProblem, match="itself Quantized"):
+        Quantized(Quantized(CODES, 0.5))
 
 
 def test_out_must_not_overlap_an_input(place):

@@ -58,6 +58,8 @@ def test_run_prints_what_ran(unigemm):
         ("--b-dtype uint4 --b-block 32,1 --init exact", {"a": "float8_e4m3fn", "b_block": [32, 1]}),
         ("--beta 2 --bias --activation relu --verify sample", {"c": "float16", "bias": "float16", "beta": 2}),
         ("--dtype float32 --out-strides 1,4 --tolerances ck", {"d": "float32:1,4"}),
+        ("--dtype float32 --out-dtype int8 --tolerances ck", {"d": "int8"}),
+        ("--batch 0 --verify sample", {"batch": 0}),
     ],
 )
 def test_flags_set_the_problem(unigemm, flags, spec):
@@ -102,10 +104,12 @@ def test_files_in_and_out(unigemm):
         ("--a absent.npy --b b.npy", "--a cannot be read from absent.npy"),
         ("--a cut.npy --b b.npy", "--a cannot be read from cut.npy"),
         ("--a objects.npy --b b.npy", "allow_pickle"),
-        ("--a raw.npy --b b.npy", "give --a-dtype"),
+        ("--a raw.npy --b b.npy", "name it with --a-dtype"),
+        ("--a raw.npy --a-dtype float16 --b b.npy", "name it with --a-dtype"),
+        ("--a big.npy --a-dtype float16 --b b.npy", "beyond the range of float16"),
         ("--a two.safetensors --b b.npy", "one of its 2 tensors (x, y)"),
         ("--a a.csv --b b.npy", "name a .npy or .safetensors file"),
-        ("--a a.npy --b b.npy -o a.npy", "holds an operand"),
+        ("--a a.npy --b b.npy -o a.npy", "holds an input"),
         ("--a a.npy --b b.npy -o absent/d.npy", "cannot be written"),
         ("--a a.npy --b b.npy --out-dtype bfloat16 -o d.npy", ".npy cannot record bfloat16"),
         ("--dtype float128", "float128"),
@@ -120,6 +124,7 @@ def test_files_in_and_out(unigemm):
 )
 def test_bad_command_line(unigemm, tmp_path, flags, message):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "a.npy").read_bytes()[:-4])
+    np.save("big.npy", A * 1e6)
     np.save("objects.npy", np.array([{}]))
     np.save("raw.npy", A.astype("bfloat16"))
     safetensors.numpy.save_file({"x": A, "y": A}, "two.safetensors")
@@ -139,5 +144,5 @@ def test_info_gives_a_reason_for_all_that_is_missing(unigemm):
     assert backends.keys() >= {"reference", "cublaslt", "triton"}
     assert backends["reference"]["available"]
     assert all(entry["available"] or entry["reason"] for entry in [*backends.values(), *survey["missing_devices"]])
-    assert all("pip install" in entry["remedy"] for entry in backends.values() if not entry["versions"])
+    assert all("install" in entry["remedy"] for entry in backends.values() if not entry["versions"])
     assert "reference" in unigemm("info")

@@ -18,7 +18,7 @@ from unigemm.host_memory import host_view
 from unigemm.spec import A, B, C, D
 
 
-def plugin(multiply):
+def plugin(multiply, workspace_bytes=0):
     """A backend that always bids lowest, and writes `multiply(a, b, c)`."""
     launches = []
 
@@ -29,7 +29,7 @@ def plugin(multiply):
             a, b, d = host_view(pointers[A], spec.a), host_view(pointers[B], spec.b), host_view(pointers[D], spec.d)
             d[...] = multiply(a, b, host_view(pointers[C], spec.c) if spec.c else 0)
 
-        return [Offer("eager", 0.0, lambda: launch)]
+        return [Offer("eager", 0.0, lambda: launch, workspace_bytes)]
 
     module = types.ModuleType("outside")
     module.unigemm_offers, module.launches = unigemm_offers, launches
@@ -88,7 +88,7 @@ def test_a_chosen_kernel_that_fails_is_an_error_and_c_survives(install):
 
 def test_zeros_prove_nothing(install):
     install(plugin(last_row_missing), "outside")
-    with pytest.warns(KernelWarning, match="on a probe"):
+    with pytest.warns(KernelWarning, match="a probe with exact sums"):
         unigemm.matmul(np.zeros((8, 8)), np.zeros((8, 8)))
 
 
@@ -103,6 +103,25 @@ def test_a_class_is_checked_once_unless_asked(install):
         assert_right(same_class, unigemm.run(same_class, verify=True))
     earlier = GemmSpec(20, 8, 8).random()
     assert_right(earlier, unigemm.run(earlier))
+
+
+def test_running_out_of_memory_blames_no_kernel(install):
+    def short_of_memory(a, b, c):
+        raise MemoryError
+
+    install(plugin(short_of_memory, workspace_bytes=1024), "outside")
+    problem = GemmSpec(4, 4, 4).random()
+    assert_right(problem, unigemm.run(problem))
+    assert unigemm.explain(problem).chosen.backend == "outside"
+    with pytest.raises(unigemm.OutOfMemory):
+        unigemm.run(problem, backend="outside")
+
+
+def test_data_that_fails_every_kernel_spoils_no_later_problem(install):
+    cancelling = np.float32([[12345679, -12345679]]), np.float32([[1234567.125], [1234567]])
+    with pytest.warns(KernelWarning), pytest.raises(VerificationError, match="no kernel is left"):
+        unigemm.matmul(*cancelling, tolerances="ck")
+    assert unigemm.matmul(*map(np.ones_like, cancelling), tolerances="ck") == 2
 
 
 def test_verify_false_never_checks(install):

@@ -65,3 +65,24 @@ def test_e4m3fn_keeps_its_whole_range_on_fnuz_hardware(vendor):
     )
     assert "convert a to float8_e4m3fnuz" in plan.steps
     np.testing.assert_array_equal(plan()[:, 0], values.astype(np.float32))
+
+
+def test_a_copy_keeps_infinity(vendor):
+    vendor(OCP)
+    a = np.ones((256, 256), "float8_e5m2").T
+    plan = unigemm.plan(unigemm.GemmProblem(a, np.ones((256, 256), "float8_e4m3fn").T), backend="mock")
+    a[0, 0] = np.inf
+    assert plan.steps == ("copy a to aligned rows",)
+    assert np.isposinf(plan()[0]).all()
+
+
+def test_weights_that_overflow_float16_do_not_fail_the_kernel(vendor):
+    vendor(OCP)
+    weights = unigemm.Quantized(np.full((256, 16), 100, "int8"), np.full((2, 16), 1000, "float32"), block=(128, 1))
+    problem = unigemm.GemmProblem(np.full((64, 256), 1e-3, "float16"), weights, out_dtype="float32")
+    assert unigemm.verify(problem, unigemm.run(problem, backend="mock")).verdict == "suspect"
+
+
+def test_a_route_whose_scratch_cannot_fit_is_passed_over():
+    chosen = unigemm.explain(GemmSpec(65536, 262144, 4096, a="bfloat16", activation="silu"), arch="sm_90").chosen
+    assert (chosen.backend, chosen.steps) == ("triton", ())

@@ -95,3 +95,22 @@ def test_what_cannot_be_verified_is_refused():
 def test_every_result_dtype_has_a_tolerance():
     assert set(TOLERANCES) == set(RESULTS)
     assert TOLERANCES["bfloat16"].rtol == 2**-7
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options"),
+    [
+        (-1e37, np.ones((8, 3), "float32"), {"alpha": 8, "activation": "silu"}),
+        (1e37, np.ones((8, 3), "float32"), {"alpha": 8, "out_scale": 0.01}),
+        (1e37, unigemm.Quantized(np.full((8, 3), 127, "int8"), np.full((1, 3), 1e-4, "float32")), {}),
+        (-1, unigemm.Quantized(np.eye(8, 3, dtype="int8"), np.full((1, 3), np.inf, "float32")), {"activation": "relu"}),
+    ],
+)
+def test_an_overflow_on_the_way_does_not_fail_a_correct_kernel(a, b, options):
+    problem = GemmProblem(np.full((4, 8), a, "float32"), b, **options)
+    assert verify(problem, unigemm.run(problem)).verdict == "suspect"
+
+
+def test_numpys_own_scalars_are_numbers_and_results():
+    v = np.arange(4, dtype=np.float32)
+    assert verify(GemmProblem(v, v, alpha=np.dtype("bfloat16").type(2)), 2 * v @ v)

@@ -6,8 +6,8 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8, WIDE_FLOATS, holds
 from unigemm.errors import Unsupported
@@ -71,6 +71,7 @@ class Device(abc.ABC):
         self.hardware = hardware
         self.kind = hardware.kind
         self.name = "cpu" if self.kind == "cpu" else f"{self.kind}:{index}"
+        self._kept_for_graphs: list[Any] = []
 
     def __repr__(self) -> str:
         return self.name
@@ -125,6 +126,18 @@ class Device(abc.ABC):
         """A pointer to memory that belongs to the graph being captured."""
         raise Unsupported(f"{self.name} cannot take scratch memory during graph capture")
 
+    def keep_for_graph(self, owner: object, stream: int) -> None:
+        """Keeps `owner` alive at least as long as the graph being captured."""
+        self._kept_for_graphs.append(owner)
+
+    def new_stream(self) -> AbstractContextManager[int]:
+        """A stream that waits for no other, until the block ends."""
+        raise Unsupported(f"{self.name} makes no streams")
+
+    def graph_of(self, work: Callable[[], object], stream: int) -> AbstractContextManager[Callable[[], None]]:
+        """Captures what `work` puts on `stream`, and gives a call that replays it there, until the block ends."""
+        raise Unsupported(f"{self.name} has no graphs")
+
     def launcher(self, image: KernelImage, blocks: int, parameters: int) -> Callable[[int], None]:
         """A call that launches `image` on a stream, for one thread at a time.
 
@@ -160,6 +173,9 @@ class HostDevice(Device):
 
     def synchronize(self, stream: int) -> None:
         """Work on the CPU is done when its call returns."""
+
+    def new_stream(self) -> AbstractContextManager[int]:
+        return nullcontext(0)
 
     def time_us(self, work: Callable[[], object], stream: int) -> float:
         start = time.perf_counter()

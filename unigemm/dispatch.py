@@ -1,21 +1,25 @@
 """Chooses a kernel for a problem, and checks it before it is trusted."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from unigemm.arrays.library import Library
 from unigemm.errors import BackendError, InvalidProblem, OutOfMemory, Unsupported, VerificationError, warn
-from unigemm.execution import Runner
+from unigemm.execution import Runner, run_step
 from unigemm.hookspec import Refusal, Step
+from unigemm.layout import ArraySpec, OperandSpec, verbatim
 from unigemm.lowering.search import Search, search
-from unigemm.plugins import registry
+from unigemm.plugins import registry, transforms_for
 from unigemm.problem import GemmProblem
 from unigemm.random_problems import random_problem
 from unigemm.spec import C, D
 from unigemm.trust import Record, record_for
 from unigemm.validation import Form
 from unigemm.verification.check import check
+from unigemm.verification.report import Verification
 from unigemm.verification.tolerances import Allowance, allowance
+
+_MOST_PROBE_GAP_BYTES = 1 << 26  # a probe has the problem's strides, and so takes memory for its gaps too
 
 
 class Choice(NamedTuple):
@@ -46,6 +50,7 @@ class Dispatcher:
             raise InvalidProblem(f"algo is {algo!r}; give the name of a kernel that unigemm.explain lists")
         self.form, self.backend, self.algo, self.verify = form, backend, algo, verify
         self.pinned = backend is not None or algo is not None
+        self._most_scratch = math.inf
         self.allowed: Allowance = allowance(tolerances, form.spec.d.dtype)
         self.record: Record = record_for(form.spec, form.device, self.allowed)
         # Where `run` looks for a kernel that it may launch without more ado.
@@ -68,12 +73,14 @@ class Dispatcher:
         if not form.spec.d.size:
             nothing = Runner("an empty product", Step(lambda pointers, stream: None), form.library, form.device)
             return Choice(self.backend or "none", self.algo or "empty result", (), 0, nothing)
-        found = search(form.spec, form.device, self.backend, self._may_use)
+        found = search(form.spec, form.device, self.backend, self._may_use, self._most_scratch)
         if found.best is None:
             raise self._nothing_left(found)
         backend, kernel = found.best.backend, found.best.offer.kernel
         try:
             step = found.best.build(form.device)
+        except OutOfMemory:
+            raise
         except Exception as error:
             self._set_aside(backend, kernel, BackendError(f"it cannot be built: {error}"), error)
             return None
@@ -84,13 +91,16 @@ class Dispatcher:
         place = f"{self.form.spec} on {self.form.device}"
         if self.record.set_aside and not self.pinned:
             faults = "; ".join(f"{name}'s {kernel}: {why}" for (name, kernel), why in self.record.set_aside.items())
+            self.record.set_aside.clear()  # the data may be at fault, so later problems get their own chance
             return VerificationError(f"no kernel is left for {place}; {faults}")
         if self.algo is not None:
             return Unsupported(f"algo {self.algo!r} is not offered for {place}; unigemm.explain lists those that are")
         answers = [f"{name}: {answer}" for name, answer in found.answers.items() if isinstance(answer, Refusal)]
         transforms = registry().transforms(self.form.device)
         answers += [str(transforms)] if isinstance(transforms, Refusal) else []
-        return Unsupported(f"no kernel takes {place}; {'; '.join(answers)}")
+        if found.lacked_memory:
+            return OutOfMemory(f"every kernel for {place} needs more scratch memory than is free; split the problem")
+        return Unsupported(f"no kernel takes {place}; {'; '.join(answers)}", reason="; ".join(answers))
 
     def _set_aside(self, backend: str, kernel: str, fault: Exception, cause: Exception | None = None) -> None:
         """Warns that the next kernel will serve, or raises if the caller chose this one."""
@@ -116,58 +126,82 @@ class Dispatcher:
             return problem._launch(choice.runner)
 
         result, pointers = problem._result()
-        saved = _SavedC(form, pointers, stream)
-        while (fault := self._attempt(choice, pointers, saved.pointers, stream)) is not None:
+        saved = SavedC(form, pointers)
+        while True:
+            try:
+                choice.runner.submit(pointers, stream)
+                fault = self._fault(choice, saved, stream)
+            except OutOfMemory:
+                if not choice.scratch_bytes:
+                    raise
+                self._most_scratch, fault = choice.scratch_bytes // 2, None
+                del form.choices[self.backend, self.algo, self.allowed]
+            except BackendError as error:
+                fault = error
+            else:
+                if fault is None:
+                    return problem._finish(result)
             saved.restore()
-            self._set_aside(choice.backend, choice.kernel, fault)
+            if fault:
+                self._set_aside(choice.backend, choice.kernel, fault)
             choice = self.choose()
-        return problem._finish(result)
 
-    def _attempt(self, choice: Choice, pointers: Sequence[int], inputs: Sequence[int], stream: int) -> Exception | None:
-        """Launches and checks a kernel, and returns its fault if it has one."""
+    def _fault(self, choice: Choice, saved: "SavedC", stream: int) -> Exception | None:
+        """Checks what a kernel has written, and returns its fault if it has one."""
         form = self.form
-        try:
-            choice.runner.submit(pointers, stream)
-        except OutOfMemory:
-            raise
-        except BackendError as error:
-            return error
-        found = check(form, form.spec, inputs, self.allowed, sampled=self.verify is not True, explain=False)
+        found = check(form, saved.spec, saved.pointers, self.allowed, sampled=self.verify is not True, explain=False)
         if found.verdict == "failed":
             return VerificationError(str(found))
-        if found.ok and (found.informative or choice.identity in self.record.verified):
-            self.record.verified.add(choice.identity)
-            return None
-        try:
-            probe = random_problem(form.spec, form.device, 0, "exact", form.library)
-            _result, probed = probe._result()
-            choice.runner.submit(probed, stream)
-        except OutOfMemory:
-            if found.ok:
-                return None  # the result is right, and the kernel's check is left for data that can show a fault
-            raise
-        settled = check(form, form.spec, probed, self.allowed, sampled=True)
-        if not settled.ok:
-            return VerificationError(f"on a probe with exact sums it {str(settled).replace('suspect', 'is suspect')}")
+        if not (found.ok and (found.informative or choice.identity in self.record.verified)):
+            settled = self._probe(choice, stream)
+            if settled is None:
+                return None  # the result may be right, and the kernel's check is left for data that can tell
+            if not settled.ok:
+                return VerificationError(f"a probe with exact sums gives {settled}")
         self.record.verified.add(choice.identity)
         return None
 
+    def _probe(self, choice: Choice, stream: int) -> Verification | None:
+        """The verdict on the same kernel for operands whose sums are exact, unless they would take too much memory."""
+        form, arrays = self.form, self.form.spec.arrays.values()
+        if sum(array.span[1] - array.span[0] - 2 * array.nbytes for array in arrays) > _MOST_PROBE_GAP_BYTES:
+            return None
+        reversed_axes = any(stride < 0 for array in arrays for stride in array.strides)  # which torch cannot make
+        try:
+            probe = random_problem(form.spec, form.device, 0, "exact", None if reversed_axes else form.library)
+            _result, pointers = probe._result()
+            choice.runner.submit(pointers, stream)
+        except OutOfMemory:
+            return None
+        return check(form, form.spec, pointers, self.allowed, sampled=True)
 
-class _SavedC:
-    """A copy of `c`, if the product is about to overwrite it."""
 
-    def __init__(self, form: Form, pointers: Sequence[int], stream: int) -> None:
-        self.pointers = list(pointers)  # from which the inputs can be read afterwards
-        self._device, self._stream, self._copy = form.device, stream, None
-        if form.spec.c and pointers[C] == pointers[D]:
-            library: Library = form.library.owner(form.device)
-            self._memory, self.pointers[C] = library.empty(form.spec.c, form.device, "a copy of c for the first check")
-            low, high = form.spec.c.span
-            self._copy = pointers[C] + low, self.pointers[C] + low, high - low
-            with form.device.current():
-                form.device.copy(self._copy[1], self._copy[0], high - low, stream)
+class SavedC:
+    """A copy of `c`, if the product is about to overwrite it. `spec` and `pointers` lead to the inputs as they were."""
+
+    def __init__(self, form: Form, pointers: Sequence[int]) -> None:
+        self.spec, self.pointers = form.spec, list(pointers)
+        self._form, self._original = form, form.spec.c if pointers[C] == pointers[D] else None
+        if original := self._original:
+            low, high = original.span
+            self._layout = (
+                original if high - low == original.nbytes else ArraySpec.dense(original.dtype, original.shape)
+            )
+            library = form.library.owner(form.device)
+            self._memory, self.pointers[C] = library.empty(self._layout, form.device, "a copy of c for the check")
+            self.spec = form.spec.replace(c=self._layout)
+            self._copy(original, pointers[C], self._layout, self.pointers[C])
 
     def restore(self) -> None:
-        if self._copy:
-            with self._device.current():
-                self._device.copy(*self._copy, self._stream)
+        if self._original:
+            self._copy(self._layout, self.pointers[C], self._original, self.pointers[D])
+
+    def _copy(self, source: ArraySpec, origin: int, target: ArraySpec, destination: int) -> None:
+        """Copies only the elements, since the gaps between them may be large, and are someone else's."""
+        form, (low, high) = self._form, source.span
+        if source == target:
+            with form.device.current():
+                form.device.copy(destination + low, origin + low, high - low, form.stream())
+        else:
+            step = transforms_for(form.device).convert(*verbatim(OperandSpec(source), target))
+            run_step("copying c", step, [origin, 0, 0, destination], form.library, form.device)

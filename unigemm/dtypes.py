@@ -1,5 +1,6 @@
 """The one table of element types."""
 
+import numbers
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -58,6 +59,11 @@ def dtype_name(dtype: object, operand: str, allowed: Collection[str]) -> str:
     if name not in allowed:
         raise InvalidProblem(f"{operand} has dtype {name}, which is not supported there; use {', '.join(allowed)}")
     return name
+
+
+def is_number(value: object) -> bool:
+    """Whether `value` is a real scalar. Those of ml_dtypes do not say so themselves."""
+    return isinstance(value, numbers.Real) or (isinstance(value, np.generic) and value.dtype.name in DTYPES)
 
 
 def holds(wide: str, narrow: str) -> bool:

@@ -15,6 +15,10 @@ class InvalidProblem(UnigemmError, ValueError):
 class Unsupported(UnigemmError):
     """The request is valid, but nothing that is installed or allowed can serve it."""
 
+    def __init__(self, message: str, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason or message  # without the description of the request
+
 
 class VerificationError(UnigemmError):
     """A kernel gave a wrong result, and no other may take its place."""

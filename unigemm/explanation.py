@@ -101,7 +101,7 @@ def _answer(spec: GemmSpec, device: Device, backend: str) -> Answer:
     if not spec.d.size:
         return Answer(backend, None, (), None, "the result is empty, so no kernel runs", ())
     record = record_for(spec, device, allowance(None, spec.d.dtype))
-    best, answers = search(spec, device, backend, record.usable)
+    best, answers, _ = search(spec, device, backend, record.usable)
     direct = answers[backend]
     refusal, offered = (str(direct), ()) if isinstance(direct, Refusal) else (None, tuple(o.kernel for o in direct))
     if best is None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unigemm.dtypes import DTYPES, FOUR_BIT
+from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
 
 Shape = tuple[int, ...]
 Block = tuple[int, int]
@@ -187,3 +187,10 @@ def conversion_dtype(source: OperandSpec, target: ArraySpec) -> str:
     """The type in which `source` is converted to `target`: float32, unless that would round either."""
     types = {source.values.dtype, target.dtype}
     return "float64" if types & {"float64", "int32", "int64"} else "float32"
+
+
+def verbatim(source: OperandSpec, target: ArraySpec, factor: float = 1.0) -> tuple[OperandSpec, ArraySpec]:
+    """The arguments of a conversion, with an fp8 copy made one of bytes. Rounding to fp8 would saturate infinity."""
+    if source.values.dtype == target.dtype in FP8 and factor == 1 and not (source.scale or source.zero):
+        return OperandSpec(source.values._replace(dtype="int8")), target._replace(dtype="int8")
+    return source, target

@@ -22,7 +22,7 @@ class Registry:
         self.manager = pluggy.PluginManager("unigemm")
         self.manager.add_hookspecs(hookspec)
         self.broken: dict[str, Refusal] = {}
-        self._warned: set[str] = set()
+        self.faults: dict[str, Refusal] = {}  # the last exception from each plugin that has raised one
         self._lock = threading.RLock()
         self._devices: dict[str, Any] | None = None
         self._transforms: dict[Device, Transforms | Refusal] = {}
@@ -100,8 +100,8 @@ class Registry:
 
     def _failure(self, plugin: str, action: str, error: Exception) -> Refusal:
         refusal = Refusal(f"{action} failed with {type(error).__name__}: {error}")
-        if plugin not in self._warned:
-            self._warned.add(plugin)
+        first, self.faults[plugin] = plugin not in self.faults, refusal
+        if first:
             warn(f"the unigemm plugin {plugin!r} is passed over: {refusal}")
         return refusal
 

@@ -115,17 +115,16 @@ class GemmProblem:
 
     def _current(self) -> "GemmProblem":
         """Itself, or a new problem if one of its arrays is no longer as it was read."""
-        held, pointers = self._held, self._pointers
-        for slot, changed in self._form.watches:
-            if changed(held[slot], pointers[slot]):
-                return self._with(self._operands)
-        return self
+        return self._with(self._operands) if self._form.changed(self._held, self._pointers) else self
 
     def _result(self) -> tuple[Any, list[int]]:
         """`out` or a new array, and the pointers for a launch that writes to it."""
-        if self._held[D] is not None:
-            return self._held[D], self._pointers
-        form, pointers = self._form, self._pointers.copy()
+        form, out = self._form, self._held[D]
+        if out is not None:
+            if form.write_notice:
+                form.write_notice(out)
+            return out, self._pointers
+        pointers = self._pointers.copy()
         try:
             result, pointers[D] = form.allocate()
         except Exception as error:
@@ -154,6 +153,10 @@ class GemmProblem:
     def device(self) -> str:
         """The name of the device that holds its arrays."""
         return self._form.device.name
+
+    def replace(self, **changes: Any) -> "GemmProblem":
+        """A new problem, with some of the arguments changed."""
+        return GemmProblem(**Operands(*self._operands)._asdict() | Options(*self._options)._asdict() | changes)
 
     def to(self, device: object) -> "GemmProblem":
         """The problem on `device`. torch tensors stay torch; other arrays become the device's own kind."""

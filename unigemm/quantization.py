@@ -1,6 +1,5 @@
 """quantize: turns a float array into a Quantized operand, on the array's own device."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from unigemm.arrays import READERS, describe, library_of
 from unigemm.arrays.library import Allocator, Library, allocation_error
 from unigemm.cache import BoundedCache
 from unigemm.device import Device
-from unigemm.dtypes import DTYPES, FOUR_BIT, WIDE_FLOATS, dtype_name
+from unigemm.dtypes import DTYPES, FOUR_BIT, WIDE_FLOATS, dtype_name, is_number
 from unigemm.errors import InvalidProblem
 from unigemm.execution import Runner
 from unigemm.layout import WHOLE, ArraySpec, Block, OperandSpec, grid_shape, simplest_block
@@ -43,11 +42,11 @@ def quantize(
 
     A scale maps the block's largest magnitude to the dtype's largest value. With `symmetric=False`, a scale and an
     integer zero point map the block's range, 0 included, to the dtype's. A given `scale` is used as it is, and what
-    it cannot reach saturates. A block that holds NaN or infinity gets such a scale, so it is never hidden.
+    it cannot reach saturates, NaN becoming an integer's 0. Otherwise a block with NaN or infinity gets such a scale.
     """
     extents = None if block is None else checked_block("block", block)
     factor = 1.0
-    if isinstance(scale, numbers.Real):
+    if scale is not None and is_number(scale):
         factor, scale, extents = finite_number("scale", scale), None, None
         if not np.float32(factor):
             raise InvalidProblem(f"scale is {factor}, by which nothing can be divided; leave it out to have one found")

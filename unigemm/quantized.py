@@ -1,6 +1,5 @@
 """Quantized: an operand with scales and zero points."""
 
-import numbers
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from unigemm import formats
 from unigemm.arrays import READERS, describe, library_of
 from unigemm.cache import BoundedCache
 from unigemm.device import Device
-from unigemm.dtypes import DTYPES, FOUR_BIT, FP8, INTEGERS, WIDE_FLOATS, dtype_name
+from unigemm.dtypes import DTYPES, FOUR_BIT, FP8, INTEGERS, WIDE_FLOATS, dtype_name, is_number
 from unigemm.errors import InvalidProblem
 from unigemm.layout import Block, OperandSpec, Shape
 from unigemm.scales import scaled_operand
@@ -51,10 +50,13 @@ class Quantized:
         self._owned: Stored | None = None
         self._key: Hashable = None
         self._block = None if block is None else checked_block("block", block)
-        if isinstance(scale, numbers.Real):
+        if Quantized in (type(values), type(scale), type(zero)):
+            raise InvalidProblem("values, scale or zero is itself Quantized; pass arrays, such as its dequantize()")
+        if scale is not None and is_number(scale):
             scale, self._factor = None, finite_number("scale", scale)
-        if isinstance(zero, numbers.Real):
-            number = np.array(finite_number("zero", zero), "int32" if float(zero).is_integer() else "float64")
+        if zero is not None and is_number(zero):
+            number = np.array(finite_number("zero", zero))
+            number = number.astype(np.int32) if number % 1 == 0 and abs(number) < 2**31 else number
             zero = upload(number, *destination(library_of(values, "values"), describe(values, "values", DTYPES).device))
         name = None if dtype is None else dtype_name(dtype, "the quantized operand", QUANTIZED_DTYPES)
         if isinstance(values, np.ndarray) and values.dtype.name in FOUR_BIT and name in (None, values.dtype.name):
@@ -243,7 +245,7 @@ class Quantized:
         place = destination(library_of(words, "words"), describe(words, "words", DTYPES).device)
         codes = upload(layout.decode(to_numpy(words), order, shape), *place)
         made = cls(codes, scale, block=block, dtype="int4")
-        if not (global_scale is None or isinstance(global_scale, numbers.Real)):
+        if not (global_scale is None or is_number(global_scale)):
             several = describe(global_scale, "global_scale", DTYPES).spec.size != 1
             global_scale = global_scale if several else to_numpy(global_scale).astype(np.float64).item()
         factor = made._factor * layout.unit * finite_number("global_scale", 1 if global_scale is None else global_scale)

@@ -23,6 +23,8 @@ class RandomData:
     def __init__(self, spec: GemmSpec, seed: int, init: str) -> None:
         if init not in INITS:
             raise InvalidProblem(f"init is {init!r}; use one of {', '.join(INITS)}")
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise InvalidProblem(f"seed is {seed!r}; give a whole number, 0 or more")
         self.spec, self.init, self.rng = spec, init, np.random.default_rng(seed)
 
     def draw(self, role: str, count: int) -> Array:

@@ -94,7 +94,8 @@ class Plan:
         problem = self._problem
         if not (a is b is c is bias is out_scale is out is None):
             problem = problem._with((a, b, c, bias, out_scale, out))
-        problem = problem._current()
+        if problem._form.changed(problem._held, problem._pointers):
+            problem = problem._current()
         choice = problem._form.trusted.get(self._direct)
         if choice and stream is None:
             return problem._launch(choice.runner)

@@ -99,14 +99,16 @@ class GemmSpec:
         axes = [_size("batch", size) for size in (batch if isinstance(batch, Sequence) else [batch] * (batch != 1))]
         left = _operand("a", (*axes, m, k), a, a_scale, a_zero, a_block)
         right = _operand("b", (*axes, k, n), left.values.dtype if b is None else b, b_scale, b_zero, b_block)
-        if isinstance(out_scale, numbers.Real):
-            out_factor, out_scale = out_factor * float(out_scale), None
+        if dtypes.is_number(out_scale):
+            out_factor, out_scale = out_factor * finite_number("out_scale", out_scale), None
         beta = finite_number("beta", int(c is not None) if beta is None else beta)
         if beta and c is None:
             raise InvalidProblem(f"beta is {beta}, but there is no c to scale; give c or leave beta out")
         _check_choices(activation, precision)
         added = None if c is None else _array("c", c, (*axes, m, n))
         alpha, out_factor = finite_number("alpha", alpha), finite_number("out_scale", out_factor)
+        if d is not None and out_dtype is not None:
+            raise InvalidProblem(f"d is {d!r} and out_dtype is {out_dtype!r}; give only one")
         if d is None and out_dtype is None:
             extras = (*left.arrays[1:], *right.arrays[1:], bias, out_scale, activation)
             plain = alpha == out_factor == 1 and beta in (0, 1) and all(extra is None for extra in extras)
@@ -129,6 +131,18 @@ class GemmSpec:
             activation=activation,
             precision=precision,
         )
+        self._check_epilogue()
+
+    def _check_epilogue(self) -> None:
+        if self.out_scale and self.out_factor != 1:
+            raise InvalidProblem(f"out_scale is both an array and the number {self.out_factor}; give only one")
+        for name, array in (("bias", self.bias), ("out_scale", self.out_scale)):
+            if array and any(array.strides[:-2]):
+                raise InvalidProblem(f"{name} has strides {array.strides}, but one serves a whole batch; start with 0")
+        held = DTYPES[self.epilogue_dtype]
+        for name, factor in (("alpha", self.alpha), ("beta", self.beta), ("out_scale", self.out_factor)):
+            if abs(factor) > held.highest or (self.epilogue_dtype == "float32" and 0 < abs(factor) < 2.0**-126):
+                raise InvalidProblem(f"{name} is {factor}, beyond the range of float32; ask for a float64 result")
 
     def replace(self, **changes: Any) -> "GemmSpec":
         """A copy with some fields changed. Nothing is derived or checked again."""
@@ -192,7 +206,7 @@ class GemmSpec:
         return "float64" if types & {"float64", "int32"} else "float32"
 
     def random(self, device: str = "cpu", seed: int = 0, *, init: str = "normal") -> "GemmProblem":
-        """A problem of this spec on `device`, with seeded "normal", "uniform", "exact" or "ones" data."""
+        """A problem of this spec on `device`, with seeded data of the kind `init`; docs/api.md lists the kinds."""
         from unigemm.random_problems import random_problem
 
         return random_problem(self, device, seed, init)
@@ -234,7 +248,7 @@ class GemmSpec:
             else:
                 pairs = (word.split("=") for word in text.split())
                 entries = {name: value if value[:1].isalpha() else json.loads(value) for name, value in pairs}
-        except ValueError:
+        except (AttributeError, TypeError, ValueError, RecursionError):
             raise InvalidProblem(f"{text!r} is not a spec; write one as 'm=16 n=64 k=128 a=float16'") from None
         return cls.from_dict(entries)
 
@@ -245,11 +259,15 @@ class GemmSpec:
         return f"GemmSpec({', '.join(f'{name}={value!r}' for name, value in self.to_dict().items())})"
 
 
-def finite_number(name: str, value: object) -> float:
+def finite_number(name: str, value: Any) -> float:
     """`value` as a float, or an error that names it."""
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if not (abs(value) < 2**1023 if isinstance(value, int) else _is_finite(value)):
         raise InvalidProblem(f"{name} is {value!r}; give a finite real number")
     return float(value)
+
+
+def _is_finite(value: Any) -> bool:
+    return dtypes.is_number(value) and math.isfinite(value)
 
 
 def checked_block(name: str, block: Any) -> Block:
@@ -267,11 +285,11 @@ def _size(name: str, value: object) -> int:
 
 
 def _check_choices(activation: object, precision: object) -> None:
-    if activation not in (None, *ACTIVATIONS):
+    if not isinstance(activation, str | None) or activation not in (None, *ACTIVATIONS):
         hint = 'GPU libraries fuse only its tanh form, so ask for "gelu_tanh"'
-        remedy = hint if activation == "gelu" else f"use None or one of {', '.join(ACTIVATIONS)}"
+        remedy = hint if str(activation) == "gelu" else f"use None or one of {', '.join(ACTIVATIONS)}"
         raise InvalidProblem(f"activation is {activation!r}; {remedy}")
-    if precision not in PRECISIONS:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
         raise InvalidProblem(f"precision is {precision!r}; use one of {', '.join(PRECISIONS)}")
 
 

@@ -10,7 +10,7 @@ from unigemm.dtypes import DTYPES
 from unigemm.errors import InvalidProblem, Unsupported
 from unigemm.execution import run_step
 from unigemm.hookspec import Packing, Step
-from unigemm.layout import PORTABLE, ArraySpec, OperandSpec
+from unigemm.layout import PORTABLE, ArraySpec, OperandSpec, verbatim
 from unigemm.plugins import transforms_for
 from unigemm.transfer import idle_stream, to_numpy
 
@@ -35,7 +35,7 @@ class Stored(NamedTuple):
         """A new row-major array of `source * factor`, on the same device, and its pointer."""
         shape = source.values.shape
         array, pointer = self.library.owner(self.device).allocate(dtype, shape, self.device, "the converted array")
-        step = transforms_for(self.device).convert(source, ArraySpec.dense(dtype, shape), factor)
+        step = transforms_for(self.device).convert(*verbatim(source, ArraySpec.dense(dtype, shape), factor), factor)
         self.launch("conversion", step, [*pointers, pointer])
         return array, pointer
 

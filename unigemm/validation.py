@@ -1,15 +1,14 @@
 """Turns the arguments of a GemmProblem into its Form, or says what is wrong with them."""
 
-import numbers
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from unigemm.arrays import describe, library_of
-from unigemm.arrays.library import Allocator, Library, check_fits
+from unigemm.arrays.library import Allocator, Library, Watch, check_fits
 from unigemm.device import Device
-from unigemm.dtypes import FOUR_BIT, RESULTS, default_result, dtype_name
+from unigemm.dtypes import FOUR_BIT, RESULTS, default_result, dtype_name, is_number
 from unigemm.errors import InvalidProblem
 from unigemm.layout import ArraySpec, OperandSpec, Shape, broadcasts
 from unigemm.overlap import overlaps_itself
@@ -18,9 +17,6 @@ from unigemm.spec import BIAS, OUT_SCALE, ROLE_DTYPES, ROLES, A, B, C, D, GemmSp
 
 if TYPE_CHECKING:
     from unigemm.dispatch import Choice
-
-
-Watch = tuple[int, Callable[[Any, int], bool]]  # a slot, and `Library.watch` for its array
 
 
 class Operands(NamedTuple):
@@ -47,11 +43,11 @@ class Options(NamedTuple):
 class Form:
     """All that problems of one layout have in common, worked out once, and the kernels chosen for them."""
 
-    def __init__(
-        self, spec: GemmSpec, shape: Shape, device: Device, library: Library, watches: Sequence[Watch]
-    ) -> None:
-        self.spec, self.shape, self.device, self.library = spec, shape, device, library
-        self.watches = watches
+    def __init__(self, spec: GemmSpec, shape: Shape, device: Device, held: Sequence[Any]) -> None:
+        self.spec, self.shape, self.device = spec, shape, device
+        self.library: Library = library_of(held[A], "a")
+        library, self.changed = self.library, _watch(held, range(B, C) if spec.packing else ())
+        self.write_notice = None if held[D] is None else library_of(held[D], "out").write_notice()
         self.allocate: Allocator = library.owner(device).allocator(spec.d.dtype, shape, device)
         self.stream: Callable[[], int] = library.stream_reader(device)
         # For each input, the distances from `out`'s pointer to its own at which the two may overlap.
@@ -135,7 +131,7 @@ def make_form(operands: Operands, options: Options, held: Sequence[Any]) -> Form
         if bias.shape != (n,):
             raise InvalidProblem(f"bias has shape {bias.shape}; give it the shape ({n},), or pass it as c")
         bias = bias.broadcast_to((*batch, 1, n))
-    if operands.out_scale is not None and not isinstance(operands.out_scale, numbers.Real):
+    if operands.out_scale is not None and not is_number(operands.out_scale):
         out_scale = places.array("out_scale", OUT_SCALE, ROLE_DTYPES["out_scale"])
         if out_scale.size != 1:
             raise InvalidProblem(f"out_scale has shape {out_scale.shape}; give a number or a one-element array")
@@ -171,12 +167,17 @@ def make_form(operands: Operands, options: Options, held: Sequence[Any]) -> Form
         activation=options.activation,
         precision=options.precision,
     )
-    owned = range(B, C) if right.packing else ()
-    arrays = [
-        (slot, x) for slot, x in enumerate(held) if not (slot in owned or x is None or isinstance(x, numbers.Real))
-    ]
-    watches = [(slot, changed) for slot, array in arrays if (changed := library_of(array, "").watch(array))]
-    return Form(spec, shape, places.devices["a"], library_of(held[A], "a"), watches)
+    return Form(spec, shape, places.devices["a"], held)
+
+
+def _watch(held: Sequence[Any], owned: Collection[int]) -> Watch:
+    """One test for all the caller's arrays."""
+    by_library: dict[Library, dict[int, Any]] = {}
+    for slot, array in enumerate(held):
+        if not (slot in owned or array is None or is_number(array)):
+            by_library.setdefault(library_of(array, "an operand"), {})[slot] = array
+    watches = [watch for library, arrays in by_library.items() if (watch := library.watch(arrays))]
+    return watches[0] if len(watches) == 1 else lambda held, pointers: any(watch(held, pointers) for watch in watches)
 
 
 def _default_dtype(

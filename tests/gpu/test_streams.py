@@ -76,14 +76,19 @@ def test_quantizing_in_a_graph(gpu, block):
     tokens, later = (gpu.array(rng.standard_normal((128, 512)) * size, "bfloat16") for size in (1, 9))
     weights = unigemm.quantize(gpu.array(rng.standard_normal((512, 64)), "bfloat16"), "int4", block=(128, 1))
 
-    def layer():
-        x = unigemm.quantize(tokens, "float8_e4m3fn", block=block)
-        return x, unigemm.matmul(x, weights)
+    stream = gpu.new_stream()
 
-    (_kept, result), replay = gpu.capture(layer)
+    def layer():
+        return unigemm.matmul(unigemm.quantize(tokens, "float8_e4m3fn", block=block), weights)
+
+    result, replay = gpu.capture(layer, stream)
+    with gpu.using(stream):  # whose pool would hand out the memory of the quantized tokens, were it free
+        bystanders = [gpu.array(np.full(size, 7), "int8") for size in (4, 512, 128 * 512)]
     overwrite(gpu, tokens, later)
+    gpu.synchronize()
     replay()
     gpu.synchronize()
+    assert all((host(array) == 7).all() for array in bystanders)
     assert_right(GemmProblem(unigemm.quantize(later, "float8_e4m3fn", block=block), weights), result)
 
 

@@ -1,12 +1,11 @@
 """Finds the adapter for an array. No array library is imported before one of its arrays is seen."""
 
 import importlib
-import numbers
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 from unigemm.arrays.library import Described, Library
-from unigemm.dtypes import dtype_name
+from unigemm.dtypes import dtype_name, is_number
 from unigemm.errors import InvalidProblem
 
 Reader = Callable[[Any, list[Any], list[int], int], Hashable]
@@ -49,9 +48,9 @@ def describe(array: object, name: str, dtypes: Collection[str]) -> Described:
     return described
 
 
-def _read_other(value: object, held: list[Any], pointers: list[int], slot: int) -> Hashable:
+def _read_other(value: Any, held: list[Any], pointers: list[int], slot: int) -> Hashable:
     """A number stands for itself. Anything else gets as far as validation, which names it."""
-    return float(value) if isinstance(value, numbers.Real) else type(value).__name__
+    return value if is_number(value) else type(value).__name__
 
 
 class _Readers(dict[type, Reader]):

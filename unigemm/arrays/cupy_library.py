@@ -1,13 +1,13 @@
 """CuPy arrays, on CUDA and on ROCm."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import cupy
 
-from unigemm.arrays.library import Allocator, Described, Library, element_layout
+from unigemm.arrays.library import Allocator, Described, Library, Watch, element_layout
 from unigemm.device import Device
 from unigemm.dtypes import DTYPES
 from unigemm.layout import ArraySpec, Shape
@@ -38,6 +38,17 @@ class CupyLibrary(Library):
         pointers[slot] = pointer = memory.ptr
         return array.dtype, array.shape, array.strides, memory.device_id, pointer & 15
 
+    def watch(self, arrays: Mapping[int, Any]) -> Watch:
+        shapes = [(slot, array.shape) for slot, array in arrays.items()]  # all that CuPy lets change in place
+
+        def changed(held: list[Any], pointers: list[int]) -> bool:
+            for slot, shape in shapes:  # noqa: SIM110 (`any` costs three times as much)
+                if held[slot].shape != shape:
+                    return True
+            return False
+
+        return changed
+
     def describe(self, array: Any, name: str) -> Described:
         pointer = array.data.ptr
         spec = element_layout(name, array.dtype.name, array.shape, array.strides, array.itemsize, pointer)
@@ -46,7 +57,7 @@ class CupyLibrary(Library):
     def allocator(self, dtype: str, shape: Shape, device: Device) -> Allocator:
         element, carrier, index = DTYPES[dtype].numpy, _carrier(dtype), device.index
         make = functools.partial(cupy.ndarray, shape, carrier)
-        current_device = cupy.cuda.runtime.getDevice
+        current_device, current_stream = cupy.cuda.runtime.getDevice, cupy.cuda.get_current_stream
 
         def allocate() -> tuple[Any, int]:
             if current_device() == index:
@@ -54,6 +65,10 @@ class CupyLibrary(Library):
             else:
                 with cupy.cuda.Device(index):
                     array = make()
+            # CuPy's pool knows nothing of graphs, and would hand out memory that each replay overwrites.
+            stream = current_stream(index).ptr
+            if stream and device.capturing(stream):
+                device.keep_for_graph(array, stream)
             return array if carrier is element else array.view(element), array.data.ptr
 
         return allocate

@@ -4,13 +4,13 @@ Such a library has no current stream to join, so its arrays are waited for, and 
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 from unigemm.arrays import describe
 from unigemm.arrays.dlpack import DEVICE_TYPES, describe_capsule, make_capsule
-from unigemm.arrays.library import Described, Library
+from unigemm.arrays.library import Described, Library, Watch
 from unigemm.device import Device
 from unigemm.dtypes import DTYPES
 from unigemm.errors import InvalidProblem
@@ -31,6 +31,9 @@ class _Exported:
 
 class DlpackLibrary(Library):
     foreign = True
+
+    def watch(self, arrays: Mapping[int, Any]) -> Watch:
+        return lambda held, pointers: True  # JAX, for one, may give an array's memory to another at any time
 
     def describe(self, array: Any, name: str) -> Described:
         try:
@@ -65,7 +68,10 @@ class DlpackLibrary(Library):
         package = sys.modules.get(type(like).__module__.partition(".")[0])
         namespace = like.__array_namespace__() if hasattr(like, "__array_namespace__") else package
         from_dlpack = getattr(namespace, "from_dlpack", None)
-        return from_dlpack(exported) if from_dlpack else result
+        finished = from_dlpack(exported) if from_dlpack else result
+        if (dtype := exported.described.spec.dtype) != describe(finished, "the result", DTYPES).spec.dtype:
+            raise InvalidProblem(f"the result is {dtype}, which a's library would narrow; for JAX, set jax_enable_x64")
+        return finished
 
 
 LIBRARY = DlpackLibrary()

@@ -1,15 +1,17 @@
 """What the core asks of an array library."""
 
 import abc
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from unigemm.device import Device
 from unigemm.errors import BackendError, InvalidProblem, OutOfMemory
 from unigemm.layout import FULL_ALIGNMENT, ArraySpec, Shape, alignment_of, round_up
+from unigemm.spec import ROLES
 
 Allocator = Callable[[], tuple[Any, int]]  # gives a new array and its pointer
+Watch = Callable[[list[Any], list[int]], bool]  # given arrays and their pointers, says that they must be read again
 
 
 class Described(NamedTuple):
@@ -35,11 +37,15 @@ class Library(abc.ABC):
         This runs for every new problem, so libraries override it with something quicker. It may replace
         `held[slot]`, which keeps the memory alive.
         """
-        pointers[slot], *rest = self.describe(array, "an operand")
+        pointers[slot], *rest = self.describe(array, ROLES[slot] if len(held) >= len(ROLES) else "an operand")
         return type(array), *rest
 
-    def watch(self, array: Any) -> Callable[[Any, int], bool] | None:
-        """For arrays that can change under a problem: a call, given one and its pointer, that says to read it again."""
+    def watch(self, arrays: Mapping[int, Any]) -> Watch | None:
+        """A test for arrays that were read as these were, by slot, but have since been changed in place."""
+        return None
+
+    def write_notice(self) -> Callable[[Any], object] | None:
+        """A call that tells the library that one of its arrays is being overwritten, if it needs to know."""
         return None
 
     @abc.abstractmethod
@@ -117,6 +123,8 @@ def out_of_memory(nbytes: int, device: Device, purpose: str) -> OutOfMemory:
 
 def allocation_error(error: Exception, nbytes: int, device: Device, purpose: str) -> BackendError:
     """The error for an allocation that a library refused. torch tells of a full memory only in words."""
+    with device.current():  # a device that cannot be used at all, as after a fork, says why
+        pass
     if isinstance(error, MemoryError) or "memory" in str(error):
         return out_of_memory(nbytes, device, purpose)
     return BackendError(f"{purpose} cannot be allocated on {device}: {error}")

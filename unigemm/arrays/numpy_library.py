@@ -1,12 +1,12 @@
 """NumPy arrays."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unigemm.arrays.library import Allocator, Described, Library, element_layout
+from unigemm.arrays.library import Allocator, Described, Library, Watch, check_fits, element_layout
 from unigemm.device import HOST, Device
 from unigemm.dtypes import DTYPES
 from unigemm.errors import InvalidProblem
@@ -21,6 +21,7 @@ def is_plain(array: NDArray[Any]) -> bool:
 
 def plain_copy(array: NDArray[Any]) -> NDArray[Any]:
     """A copy for which `is_plain` holds."""
+    check_fits(array.nbytes, HOST, "a copy of an array whose bytes are swapped or whose strides split its elements")
     return np.array(array, dtype=array.dtype.newbyteorder("="))
 
 
@@ -37,8 +38,15 @@ class NumpyLibrary(Library):
         pointers[slot] = pointer = array.ctypes.data
         return kind, array.dtype, array.shape, array.strides, pointer & 15, array.flags.writeable
 
-    def watch(self, array: Any) -> Callable[[Any, int], bool] | None:
-        return (lambda array, pointer: True) if isinstance(array, _StandIn) else None
+    def watch(self, arrays: Mapping[int, Any]) -> Watch:
+        if any(isinstance(array, _StandIn) for array in arrays.values()):
+            return lambda held, pointers: True
+
+        def layout(array: Any) -> object:
+            return array.shape, array.strides, array.dtype, array.flags.writeable
+
+        layouts = {slot: layout(array) for slot, array in arrays.items()}
+        return lambda held, pointers: any(layout(held[slot]) != known for slot, known in layouts.items())
 
     def describe(self, array: Any, name: str) -> Described:
         if hasattr(array, "mask"):

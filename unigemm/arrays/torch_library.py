@@ -1,14 +1,16 @@
 """torch tensors, on the CPU, on CUDA and on ROCm."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from unigemm.arrays.library import Allocator, Described, Library
+from unigemm.arrays.library import Allocator, Described, Library, Watch
 from unigemm.device import Device
+from unigemm.dtypes import DTYPES
 from unigemm.errors import InvalidProblem
 from unigemm.layout import ArraySpec, Shape, alignment_of
 from unigemm.plugins import find_device
@@ -21,9 +23,8 @@ def _torch_device(device: Device) -> Any:
     return torch.device("cpu") if device.kind == "cpu" else torch.device("cuda", device.index)
 
 
-def _changed(tensor: Any, pointer: int) -> bool:
-    """`resize_`, `set_` and `Module.to` replace a tensor's memory, and gradient mode can end before a launch."""
-    return bool(tensor.data_ptr() != pointer or (tensor.requires_grad and _grad_enabled()))
+def _has_tangent(tensor: Any) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 class TorchLibrary(Library):
@@ -32,28 +33,55 @@ class TorchLibrary(Library):
     def read(self, array: Any, held: list[Any], pointers: list[int], slot: int) -> Hashable:
         try:
             pointers[slot] = pointer = array.data_ptr()
-            refused = (array.requires_grad and _grad_enabled()) or array.is_neg() or not pointer
+            # Whatever `describe` refuses must not look like a tensor that it has accepted.
+            refused = (
+                (array.requires_grad and _grad_enabled())
+                or pointer <= 8 * array.storage_offset()  # its storage has been freed, as FSDP does
+                or array.is_neg()
+                or (forward_ad._current_level >= 0 and _has_tangent(array))
+            )
             return array.dtype, array.shape, array.stride(), array.device, pointer & 15, refused
-        except RuntimeError:  # sparse and nested tensors; `describe` says so
-            return "no strides"
+        except RuntimeError:
+            return "no memory of its own"
 
-    def watch(self, array: Any) -> Callable[[Any, int], bool]:
-        return _changed
+    def watch(self, arrays: Mapping[int, Any]) -> Watch:
+        layouts = [(slot, tensor.shape, tensor.stride()) for slot, tensor in arrays.items()]
+
+        def changed(held: list[Any], pointers: list[int]) -> bool:
+            """`resize_`, `t_` and `Module.to` change a tensor in place, and gradient mode can end before a launch."""
+            for slot, shape, strides in layouts:
+                tensor = held[slot]
+                if tensor.data_ptr() != pointers[slot] or tensor.stride() != strides or tensor.shape != shape:
+                    return True
+                if tensor.requires_grad and _grad_enabled():
+                    return True
+            return False
+
+        return changed
+
+    def write_notice(self) -> Callable[[Any], object]:
+        # Autograd then refuses a backward pass that needs the old values.
+        notice: Callable[[Any], object] = torch.autograd.graph.increment_version
+        return notice
 
     def describe(self, array: Any, name: str) -> Described:
         if array.layout != torch.strided or array.is_nested or array.device.type not in ("cpu", "cuda"):
             raise InvalidProblem(f"{name} is a {array.layout} tensor on {array.device}; pass a dense CPU or GPU tensor")
-        if array.requires_grad and _grad_enabled():
+        if (array.requires_grad and _grad_enabled()) or _has_tangent(array):
             raise InvalidProblem(
                 f"{name} requires gradients, which would be lost; pass {name}.detach() or call under torch.no_grad()"
             )
         if array.is_neg():
             raise InvalidProblem(f"{name} is a lazily negated view; pass {name}.resolve_neg()")
-        pointer = array.data_ptr()
-        if not pointer and array.numel():
-            raise InvalidProblem(f"{name} is a {type(array).__name__} with no memory of its own; pass a plain tensor")
+        try:
+            pointer, storage = array.data_ptr(), array.untyped_storage()
+            room = storage.data_ptr() and storage.data_ptr() + storage.nbytes() - pointer
+        except RuntimeError:  # as under `vmap`
+            pointer = room = 0
         dtype = str(array.dtype).removeprefix("torch.")
         spec = ArraySpec.strided(dtype, array.shape, array.stride(), alignment_of(pointer))
+        if spec.size and dtype in DTYPES and spec.span[1] > room:
+            raise InvalidProblem(f"{name} is a {type(array).__name__} without its memory; pass a plain, whole tensor")
         return Described(pointer, spec, find_device(self.device_name(array.device)))
 
     def allocator(self, dtype: str, shape: Shape, device: Device) -> Allocator:

@@ -1,15 +1,17 @@
 """Reads operands from, and writes results to, .npy and .safetensors files."""
 
+import contextlib
 import json
 import os
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from unigemm.dtypes import DTYPES
+from unigemm.dtypes import DTYPES, FP8
 from unigemm.errors import InvalidProblem
 from unigemm.host_numbers import Array
 
@@ -63,34 +65,46 @@ def read_array(flag: str, source: str, dtype: str | None = None) -> Array:
     except Exception as error:  # a damaged header raises anything from SyntaxError to MemoryError
         raise InvalidProblem(f"{flag} cannot be read from {path}: {error}") from error
     if array.dtype.kind == "V" and not array.dtype.names:
-        if dtype not in DTYPES or DTYPES[dtype].numpy.itemsize != array.itemsize:
+        if dtype not in {1: FP8, 2: ("bfloat16",)}.get(array.itemsize, ()):
             raise InvalidProblem(
-                f"{path} does not record the dtype of its {array.itemsize}-byte elements; give {flag}-dtype"
+                f"{path} does not record the dtype of its {array.itemsize}-byte elements; name it with {flag}-dtype"
             )
-        return array.view(dtype)
+        return array.view(str(dtype))
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def check_output(path: Path, dtype: str, sources: list[str]) -> None:
-    """Refuses, before any work is done, an output file that cannot be written or would destroy an operand."""
-    if _suffix("--output", path) == ".npy" and DTYPES[dtype].numpy.isbuiltin != 1:
-        raise InvalidProblem(f"--output is {path}, but .npy cannot record {dtype}; name a .safetensors file")
-    if path.is_dir() or not os.access(path.resolve().parent, os.W_OK):
-        raise InvalidProblem(f"--output is {path}, which cannot be written; name a file in a folder that exists")
-    if path.exists() and any(path.samefile(split_source(source)[0]) for source in sources):
-        raise InvalidProblem(f"--output is {path}, which holds an operand; name another file")
+def check_writable(flag: str, path: Path, inputs: Iterable[Path]) -> None:
+    """Refuses, before any work is done, an output file that cannot be written or would destroy an input."""
+    if (path.exists() and not path.is_file()) or not os.access(path.resolve().parent, os.W_OK):
+        raise InvalidProblem(f"{flag} is {path}, which cannot be written; name a file in a folder that exists")
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise InvalidProblem(f"{flag} is {path}, which holds an input; name another file")
 
 
-def write_array(path: Path, array: Array) -> None:
-    """Writes a result, as the tensor "d" in a .safetensors file. An earlier file stays whole if that fails."""
+@contextlib.contextmanager
+def replacing(flag: str, path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the place of `path`. An earlier file stays whole if writing fails."""
     target = path.resolve()
     try:
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, "result" + path.suffix.lower())
-            if draft.suffix == ".npy":
-                np.save(draft, array)
-            else:
-                safetensors.numpy.save_file({"d": np.asarray(array, order="C")}, draft)
+            draft = Path(folder, "draft" + path.suffix.lower())
+            yield draft
             draft.replace(target)
     except (OSError, safetensors.SafetensorError) as error:
-        raise InvalidProblem(f"--output cannot be written to {path}: {error}") from error
+        raise InvalidProblem(f"{flag} cannot be written to {path}: {error}") from error
+
+
+def check_output(path: Path, dtype: str, sources: list[str]) -> None:
+    """As `check_writable`, for a result of this dtype."""
+    if _suffix("--output", path) == ".npy" and DTYPES[dtype].numpy.isbuiltin != 1:
+        raise InvalidProblem(f"--output is {path}, but .npy cannot record {dtype}; name a .safetensors file")
+    check_writable("--output", path, (split_source(source)[0] for source in sources))
+
+
+def write_array(path: Path, array: Array) -> None:
+    """Writes a result, as the tensor "d" in a .safetensors file."""
+    with replacing("--output", path) as draft:
+        if draft.suffix == ".npy":
+            np.save(draft, array)
+        else:
+            safetensors.numpy.save_file({"d": np.asarray(array, order="C")}, draft)

@@ -60,8 +60,12 @@ def _operand(flags: ProblemFlags, role: str, source: str, scale: str | None, tra
         return values
     if values.dtype.kind in "cOSU" or values.dtype.names:
         raise InvalidProblem(f"--{role} holds {stored}, which cannot become {wanted}; save real numbers")
-    converted = round_to(values.astype(np.float64), wanted)
-    if wanted not in WIDE_FLOATS and (converted.astype(np.float64) != values.astype(np.float64)).any():
+    exact = values.astype(np.float64)
+    with np.errstate(over="ignore"):
+        converted = round_to(exact, wanted)
+    if (np.isinf(converted) & np.isfinite(exact)).any():
+        raise InvalidProblem(f"--{role} holds values beyond the range of {wanted}; use a wider dtype")
+    if wanted not in WIDE_FLOATS and (converted.astype(np.float64) != exact).any():
         raise InvalidProblem(
             f"--{role} holds {stored} values that {wanted} does not have; save floats to quantize them"
         )
@@ -87,7 +91,7 @@ def _time_us(plan: Plan, problem: GemmProblem, out: Any) -> float:
 
 def _verified(problem: GemmProblem, result: Any, how: Check, tolerances: str | None) -> Verification | None:
     if how is Check.SAMPLE:
-        written = problem._with((None,) * 5 + (result,))
+        written = problem.replace(out=result)
         allowed = allowance(tolerances, problem.spec.d.dtype)
         return check(written._form, written.spec, written._pointers, allowed, sampled=True)
     return unigemm.verify(problem, result, tolerances=tolerances) if how is Check.ALL else None

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -47,10 +48,15 @@ class Search(NamedTuple):
 
     best: Route | None
     answers: dict[str, list[Offer] | Refusal]  # of each backend, to the spec as it is
+    lacked_memory: bool  # whether a route was passed over for the scratch memory that it needs
 
 
 def search(
-    spec: GemmSpec, device: Device, backend: str | None = None, allowed: Callable[[str, str], bool] | None = None
+    spec: GemmSpec,
+    device: Device,
+    backend: str | None = None,
+    allowed: Callable[[str, str], bool] | None = None,
+    most_scratch: float = math.inf,
 ) -> Search:
     """The route of the lowest estimate, among the (backend, kernel) pairs that are `allowed`.
 
@@ -60,8 +66,9 @@ def search(
     while (folded := fold_batch(source)) is not source:
         source = folded
     plugins, hardware = registry(), device.hardware
+    most_scratch = min(most_scratch, hardware.memory_bytes - sum(array.nbytes for array in spec.arrays.values()))
     best: Route | None = None
-    first_answers = None
+    first_answers, lacked_memory = None, False
     order, root = itertools.count(), Lowered(source)
     queue, seen = [(0.0, next(order), 0, root, Stages(source, root, device))], {root}
     with device.current():
@@ -74,7 +81,11 @@ def search(
                     continue
                 for offer in offers:
                     route = Route(name, offer, stages, source is not merged, offers)
-                    if (best is None or route.time_us < best.time_us) and (not allowed or allowed(name, offer.kernel)):
+                    if offer.workspace_bytes + sum(stages.scratch.values()) > max(0, most_scratch):
+                        lacked_memory = True
+                    elif (best is None or route.time_us < best.time_us) and (
+                        not allowed or allowed(name, offer.kernel)
+                    ):
                         best = route
             # One more transform cannot pay if the best is already this close to the floor.
             if best and best.time_us <= stages.time_us + hardware.ideal_us(lowered.spec) + 3 * _LEAST_LAUNCH_US:
@@ -88,4 +99,4 @@ def search(
                         needed = Stages(source, child, device)
                         floor = needed.time_us + hardware.ideal_us(child.spec) + _LEAST_LAUNCH_US
                         heapq.heappush(queue, (floor, next(order), later, child, needed))
-    return Search(best, first_answers or {})
+    return Search(best, first_answers or {}, lacked_memory)

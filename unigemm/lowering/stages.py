@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unigemm.device import Device
 from unigemm.execution import chain
 from unigemm.hookspec import Step, Transforms
-from unigemm.layout import PORTABLE, WHOLE, ArraySpec, OperandSpec, round_up
+from unigemm.layout import PORTABLE, WHOLE, ArraySpec, OperandSpec, round_up, verbatim
 from unigemm.lowering.rewrites import HALVED, Lowered
 from unigemm.spec import ROLES, WORKSPACE, GemmSpec
 from unigemm.storage import packing_of
@@ -88,7 +88,7 @@ class Stages:
             description = f"copy {role} to aligned {'columns' if target.column_major else 'rows'}"
         if values.shape[-2:] != target.shape[-2:]:
             description += f", padded to {_size(target)}"
-        build = methodcaller("convert", source, target, factor)
+        build = methodcaller("convert", *verbatim(source, target, factor), factor)
         self.before.append(Stage(description, values.nbytes + target.nbytes, [*buffers, f"new {role}"], build))
 
     def _spread(self, role: str, target: ArraySpec) -> None:

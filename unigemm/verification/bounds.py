@@ -22,6 +22,7 @@ class SumError(NamedTuple):
     underflow: float  # absolute, for products too small for the accumulator
     a_underflow: float = 0.0  # times sum(|b|), for subnormals of a that are rounded to a narrower type
     b_underflow: float = 0.0  # times sum(|a|), likewise
+    largest_b: float = math.inf  # beyond which such rounding overflows
 
 
 def sum_error(spec: GemmSpec, *, tensor_cores: bool) -> SumError:
@@ -46,8 +47,10 @@ def sum_error(spec: GemmSpec, *, tensor_cores: bool) -> SumError:
             worst, usual = worst + 2 * _TF32_ULP, usual + 4 * _TF32_ULP
             a_underflow = b_underflow = accumulator.tiniest / ulp
     rounds_weights = a in ("float16", "bfloat16") or (fast and a in FP8 and spec.b.dtype in FOUR_BIT)
+    largest_b = math.inf
     if rounds_weights and (spec.b_scale or not spec.right.exact_codes):
+        largest_b = DTYPES[a].highest if a not in FP8 else math.inf
         half_ulp = 2.0 ** -DTYPES[a].digits
         worst, usual = worst + half_ulp, usual + 3 * half_ulp
         b_underflow += DTYPES[a].tiniest / 2 if a not in FP8 else 0.0
-    return SumError(worst, usual, underflow, a_underflow, b_underflow)
+    return SumError(worst, usual, underflow, a_underflow, b_underflow, largest_b)

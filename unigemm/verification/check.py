@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from unigemm.arrays import describe
 from unigemm.arrays.numpy_library import is_plain, plain_copy
 from unigemm.device import HOST
@@ -47,8 +49,8 @@ def verify(problem: GemmProblem, d: Any, *, tolerances: Any = None) -> Verificat
     allowed = allowance(tolerances, spec.d.dtype)
     if hasattr(d, "detach"):
         d = d.detach()
-    elif hasattr(d, "__array_interface__") and hasattr(d, "flags") and not is_plain(d):
-        d = plain_copy(d)
+    elif isinstance(d, np.generic) or (isinstance(d, np.ndarray) and not is_plain(d)):
+        d = plain_copy(np.asarray(d))
     pointer, given, device, _ = describe(d, "d", RESULTS)
     if given.shape != form.shape:
         raise InvalidProblem(f"d has shape {given.shape}, but the problem's result has shape {form.shape}")

@@ -54,6 +54,7 @@ def _worst_sum_error(reader: Reader, tile: Tile, error: SumError) -> Array:
     magnitude, rows, cols = np.zeros(tile.shape), np.zeros(tile.shape), np.zeros(tile.shape)
     for a, b in reader.operands(tile):
         magnitude += _product(np.abs(a), np.abs(b))
+        magnitude += np.where((np.abs(b) > error.largest_b).any(-2, keepdims=True), np.inf, 0)
         rows += np.abs(a).sum(-1, keepdims=True)
         cols += np.abs(b).sum(-2, keepdims=True)
     worst = error.worst * magnitude + error.b_underflow * rows + error.a_underflow * cols + error.underflow
@@ -106,7 +107,8 @@ def grade(reader: Reader, tile: Tile, allowed: Allowance, *, gpu: bool) -> Grade
         overflow = (np.isinf(worst) | (size > epilogue.highest)) & (
             np.isfinite(inner) | (spec.accumulator == "float64")
         )
-        grades[(grades > PASSED) & (within(worst) | infinite_input | overflow)] = SUSPECT
+        excused = within(worst) | infinite_input | overflow | reader.has_special_scales(tile)
+        grades[(grades > PASSED) & excused] = SUSPECT
     difference = np.where(same, 0, np.where(np.isnan(got - exact), np.inf, np.abs(got - exact)))
     telling = (spread * spec.alpha != 0) & (np.abs(exact) > tolerance + usual) & (exact == unlimited)
     return Graded(got, exact, difference, tolerance + usual, grades, telling & np.isfinite(exact))

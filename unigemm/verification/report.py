@@ -44,7 +44,7 @@ class Verification:
         if self.ok:
             summary = f"passed: {self.checked:,} elements"
         elif self.failed:
-            summary = f"failed: {self.failed:,} of {self.checked:,} elements are beyond the worst-case bound"
+            summary = f"failed: {self.failed:,} of {self.checked:,} elements are out of bounds"
         else:
             summary = f"suspect: {self.suspect:,} of {self.checked:,} elements are far from the expected error"
         summary += f", relative error {self.relative_error:.1e}"

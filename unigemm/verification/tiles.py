@@ -8,7 +8,7 @@ import numpy as np
 
 from unigemm.dtypes import DTYPES, saturates
 from unigemm.host_memory import Fetch
-from unigemm.host_numbers import Array, Index, activate, batch_chunks, cuts, decode
+from unigemm.host_numbers import Array, Index, activate, batch_chunks, block_index, cuts, decode
 from unigemm.layout import OperandSpec, Shape
 from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D, GemmSpec
 
@@ -117,6 +117,19 @@ class Reader(NamedTuple):
         for inner in cuts(self.spec.k, step):
             left, right = tile._replace(cols=[inner]), tile._replace(rows=[inner])
             yield self.read(self.spec.left, A, left), self.read(self.spec.right, B, right)
+
+    def has_special_scales(self, tile: Tile) -> bool:
+        """Whether a scale that the tile uses is infinite or NaN. The result then depends on when it is applied."""
+        sides = (A, self.spec.left, tile.rows, -2), (B, self.spec.right, tile.cols, -1)
+        for slot, operand, runs, axis in sides:
+            for run in runs if operand.scale else ():
+                index = [*tile.batch, *[slice(0, self.spec.k)] * 2]
+                index[axis] = run
+                *batch, rows, cols = block_index(tuple(index), operand.block)
+                grid = OperandSpec(operand.scale or operand.values)
+                if not np.isfinite(self.read(grid, slot + 1, Tile(tuple(batch), [rows], [cols]))).all():
+                    return True
+        return False
 
     def ending(self, tile: Tile) -> Ending:
         spec, nothing = self.spec, np.zeros(())

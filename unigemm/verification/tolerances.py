@@ -53,7 +53,7 @@ def allowance(tolerances: Any, dtype: str) -> Allowance:
     if tolerances is None:
         return Allowance(TOLERANCES[dtype], False)
     if isinstance(tolerances, str) and tolerances == "ck":
-        return Allowance(CK_TOLERANCES[dtype], True)
+        return Allowance(CK_TOLERANCES[dtype], fixed=True, rounded=True)
     try:
         pairs = {name: Tolerance(*map(float, pair)) for name, pair in tolerances.items()}
     except (AttributeError, TypeError, ValueError):

@@ -1,5 +1,6 @@
 """A CUDA device, through the driver API."""
 
+import ctypes
 import functools
 import os
 import threading
@@ -18,6 +19,9 @@ from unigemm_cublaslt.hardware import flops_per_us
 _MAX_PITCH = 2**31 - 1
 _SUSTAINED_BANDWIDTH = 0.93  # of the memory's peak
 _STARTED_IN = os.getpid()
+_LIBC = ctypes.CDLL(None)
+_LIBC.malloc.restype = ctypes.c_void_p
+_SEMAPHORE_BYTES = 64  # more than any C library's sem_t
 
 
 def check(returned: Sequence[Any]) -> Any:
@@ -25,7 +29,7 @@ def check(returned: Sequence[Any]) -> Any:
     status = returned[0]
     if not status:
         return returned[1] if len(returned) > 1 else None
-    if os.getpid() != _STARTED_IN:
+    if os.getpid() != _STARTED_IN or status == driver.CUresult.CUDA_ERROR_NOT_INITIALIZED:
         raise BackendError('CUDA cannot be used after a fork; start child processes with the "spawn" method')
     kind = OutOfMemory if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY else BackendError
     raise kind(f"the CUDA driver reports {status.name}")
@@ -60,6 +64,13 @@ def _hardware(handle: Any) -> Hardware:
     )
 
 
+def _take_if_posted(semaphore: ctypes.c_void_p) -> bool:
+    posted = bool(_LIBC.sem_trywait(semaphore) == 0)
+    if posted:
+        _LIBC.free(semaphore)
+    return posted
+
+
 class CudaDevice(Device):
     """One GPU, in the primary context that torch and CuPy also use."""
 
@@ -69,6 +80,7 @@ class CudaDevice(Device):
         self._context = -1  # retained on first use, since a context takes memory on a GPU that may go unused
         self._functions: dict[KernelImage, Any] = {}  # never unloaded, since a graph may launch them at any time
         self._lock = threading.Lock()
+        self._last_capture = -1
 
     @property
     def library(self) -> Library:
@@ -146,6 +158,50 @@ class CudaDevice(Device):
             yield int(pointer)
         finally:
             check(driver.cuMemFreeAsync(pointer, stream))
+
+    def keep_for_graph(self, owner: object, stream: int) -> None:
+        # The driver reports a graph's end from a thread of its own, where no Python may run. So it posts a semaphore,
+        # and later captures release what has been posted.
+        ended = ctypes.c_void_p(_LIBC.malloc(_SEMAPHORE_BYTES))  # C's, as a graph may outlive Python's clean-up
+        _LIBC.sem_init(ended, 0, 0)
+        with self.current(), self._lock:
+            info = driver.cuStreamGetCaptureInfo(stream)
+            check(info)
+            if int(info[2]) != self._last_capture:
+                self._last_capture = int(info[2])
+                self._kept_for_graphs = [entry for entry in self._kept_for_graphs if not _take_if_posted(entry[0])]
+            post = driver.CUhostFn(ctypes.cast(_LIBC.sem_post, ctypes.c_void_p).value)
+            flags = driver.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+            tie = check(driver.cuUserObjectCreate(ended.value, post, 1, flags))
+            check(
+                driver.cuGraphRetainUserObject(
+                    info[3], tie, 1, driver.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE
+                )
+            )
+            self._kept_for_graphs.append((ended, owner))
+
+    @contextmanager
+    def new_stream(self) -> Iterator[int]:
+        with self.current():
+            stream = check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            yield int(stream)
+        finally:
+            driver.cuStreamSynchronize(stream)
+            driver.cuStreamDestroy(stream)
+
+    @contextmanager
+    def graph_of(self, work: Callable[[], object], stream: int) -> Iterator[Callable[[], None]]:
+        with super().current(), ExitStack() as made:
+            check(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+            try:
+                work()
+            finally:
+                ended = driver.cuStreamEndCapture(stream)
+                made.callback(driver.cuGraphDestroy, ended[1])
+            executable = check(driver.cuGraphInstantiate(check(ended), 0))
+            made.callback(driver.cuGraphExecDestroy, executable)
+            yield lambda: check(driver.cuGraphLaunch(executable, stream))
 
     def _function(self, image: KernelImage) -> Any:
         with self._lock:

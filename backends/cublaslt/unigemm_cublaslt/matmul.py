@@ -126,8 +126,6 @@ class Matmul:
         values = {"TRANSA": int(call.a.transposed), "TRANSB": int(call.b.transposed), "EPILOGUE": epilogue}
         if call.bias:
             values["BIAS_DATA_TYPE"] = _DATA_TYPES[call.bias.dtype]
-            if call.bias.batch_stride:
-                values["BIAS_BATCH_STRIDE"] = call.bias.batch_stride
             self._pointer_slots["BIAS_POINTER"] = call.bias.slot
         for name, scale in (("A", call.a_scale), ("B", call.b_scale)):
             if scale:

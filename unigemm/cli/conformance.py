@@ -1,0 +1,76 @@
+"""unigemm conformance."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from unigemm.cli.files import check_writable, replacing
+from unigemm.cli.flags import JsonFlag
+from unigemm.conformance import reports
+from unigemm.conformance.catalogue import select
+from unigemm.conformance.matrix import Settings, run_matrix
+from unigemm.conformance.results import LOWERED, NATIVE, read_json, to_json
+from unigemm.errors import Unsupported
+
+_MOST_JOBS = 8  # each holds a GPU context
+
+
+def _report(kind: str) -> Any:
+    return typer.Option(help=f"Write {kind} to this file.", rich_help_panel="Reports")
+
+
+def conformance(
+    case: Annotated[list[str] | None, typer.Option(help="Only these cases or groups; * is a wildcard.")] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Only these backends.")] = None,
+    device: Annotated[list[str] | None, typer.Option(help="Only these devices.")] = None,
+    algo: Annotated[str | None, typer.Option(help="Only this kernel.")] = None,
+    large: Annotated[bool, typer.Option("--large", help="Add the cases past 2 GiB and 2^31 elements.")] = False,
+    all_algos: Annotated[bool, typer.Option("--all-algos", help="Try every candidate algorithm.")] = False,
+    jobs: Annotated[int | None, typer.Option(min=0, help="Worker processes; 0 runs cases in this one.")] = None,
+    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds after which a case counts as hung.")] = 120,
+    list_cases: Annotated[bool, typer.Option("--list", help="List the cases and run none.")] = False,
+    saved: Annotated[list[Path] | None, typer.Option("--from", help="Report on saved --json output instead.")] = None,
+    junit: Annotated[Path | None, _report("JUnit XML")] = None,
+    html: Annotated[Path | None, _report("a page with every cell")] = None,
+    markdown: Annotated[Path | None, _report("the support table")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run every case on every backend, and show what is right, what is wrong and why."""
+    cases = select(case or ())
+    if list_cases:
+        typer.echo("\n".join(f"{chosen.name}  {chosen.spec}" for chosen in cases))
+        return
+    wanted = {
+        "--junit": (junit, reports.junit),
+        "--html": (html, reports.html),
+        "--markdown": (markdown, reports.markdown),
+    }
+    files = {flag: (path, render) for flag, (path, render) in wanted.items() if path}
+    for flag, (path, _) in files.items():
+        check_writable(flag, path, saved or [])
+
+    if saved:
+        columns = [column for path in saved for column in read_json(path)]
+    else:
+        workers = min(os.cpu_count() or 1, _MOST_JOBS) if jobs is None else jobs
+        settings = Settings(backend or (), device or (), algo, all_algos, large, workers, timeout)
+        parts = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*parts, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task("cases", total=None)
+            columns = run_matrix(cases, settings, lambda done, total: bar.update(task, completed=done, total=total))
+
+    if as_json:
+        typer.echo(to_json(columns))
+    else:
+        reports.show(columns, Console(highlight=False))
+    for flag, (path, render) in files.items():
+        with replacing(flag, path) as draft:
+            draft.write_text(render(columns), "utf-8")
+    if any(column.failures for column in columns):
+        raise typer.Exit(1)
+    if not any(cell.status in (NATIVE, LOWERED) for column in columns for cell in column.cells):
+        raise Unsupported("no case could run, so nothing was checked; `unigemm info` shows what is missing")

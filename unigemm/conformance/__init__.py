@@ -1,0 +1,1 @@
+"""The conformance matrix: every case on every backend. docs/conformance.md describes it."""
