@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from unigemm.device import Hardware
-from unigemm.dtypes import DTYPES, least_scale, symmetric_top
+from unigemm.dtypes import DTYPES, FP8, least_scale, symmetric_top
 from unigemm.layout import WHOLE, ArraySpec, Block, OperandSpec, ceil_div
 from unigemm_triton.arguments import Arguments, real
 from unigemm_triton.calls import elementwise_tile, sizes, spread_call, tile_count
@@ -14,6 +14,7 @@ from unigemm_triton.launching import KernelCall
 
 _CHUNK = 1 << 14  # the elements that one block of threads reduces, where many share a scale
 _FLOAT32_BYTES = 4
+_MOST_OVERLAPPING_BLOCKS = 32  # more would take the places in which the product's blocks wait, and slow it
 SOURCE, VALUES, SCALE, ZERO = range(4)
 
 
@@ -25,6 +26,15 @@ class Pass(NamedTuple):
 
 
 _AS_GIVEN = tuple((slot, 0) for slot in range(4))
+
+
+def _call(
+    kernel: object, passed: tuple[object, ...], blocks: int, warps: int, dtype: str | None, hardware: Hardware
+) -> KernelCall:
+    """A kernel that writes a few rows of fp8 overlaps with its neighbours, as Hopper's int4 product does."""
+    if dtype in FP8 and hardware.arch == "sm_90" and blocks <= _MOST_OVERLAPPING_BLOCKS:
+        return KernelCall(kernel, (*passed, True), blocks, {"num_warps": warps, "launch_pdl": True})
+    return KernelCall(kernel, (*passed, False), blocks, {"num_warps": warps})
 
 
 def _levels(dtype: str, scale: ArraySpec | None, method: str) -> quantize.Levels:
@@ -66,7 +76,7 @@ def _blocks_call(
     )
     padded = (*source.shape[:-2], *(max(size, 1) for size in source.shape[-2:]))  # an empty block has a scale too
     blocks = tile_count(padded, *block) if target.scale and target.scale.size else 0
-    return KernelCall(quantize.quantize_blocks, passed, blocks, {"num_warps": 8 if cols >= 4096 else 4})
+    return _call(quantize.quantize_blocks, passed, blocks, 8 if cols >= 4096 else 4, dtype, hardware)
 
 
 def _scales_call(
@@ -79,7 +89,7 @@ def _scales_call(
         *(arguments.matrix(SOURCE, source), _target(arguments, target, dtype), levels, real(factor, "float32")),
         *(arguments.batch_shape(source.shape), sizes(arguments, source), *tile, arguments.wide),
     )
-    return KernelCall(quantize.quantize_by_scales, passed, tile_count(source.shape, *tile), {"num_warps": 4})
+    return _call(quantize.quantize_by_scales, passed, tile_count(source.shape, *tile), 4, dtype, hardware)
 
 
 def _chunk_ranges(source: ArraySpec, workspace: int, hardware: Hardware) -> tuple[Pass, ArraySpec]:

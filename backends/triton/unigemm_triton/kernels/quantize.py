@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from unigemm_triton.kernels import jit
 from unigemm_triton.kernels.access import (
@@ -28,6 +29,14 @@ class Levels(NamedTuple):
     symmetric_top: Any  # the code, less the zero point, that the largest magnitude maps to
     symmetric: Any
     least_scale: Any
+
+
+@jit
+def _overlap(OVERLAP: tl.constexpr) -> None:
+    """Lets the next kernel start, so that a product can fetch its weights, and waits for the previous one."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @jit
@@ -75,11 +84,13 @@ def quantize_blocks(
     COLS: tl.constexpr,
     BY_ROW: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Finds the range of one block, or with BY_ROW of each row in it, and writes its scale, zero point and values.
 
     The values may be absent. If `levels` is None, the least value goes to the scale and the greatest to the zero.
     """
+    _overlap(OVERLAP)
     down, across = tl.maximum(tl.cdiv(size[0], block[0]), 1), tl.maximum(tl.cdiv(size[1], block[1]), 1)
     place, tile = find_tile(batch_shape, down, across, WIDE)
     top, left = tile // across * block[0], tile % across * block[1]
@@ -134,8 +145,10 @@ def quantize_by_scales(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Quantizes with the scales and zero points that are in `target` already, or with `factor` as the one scale."""
+    _overlap(OVERLAP)
     place, rows, first = find_elements(batch_shape, size, ROWS, COLS, WIDE)
     cols, scale, zero = first + tl.arange(0, COLS)[None, :], factor, 0.0
     if target.scale.pointer is not None:
