@@ -6,8 +6,10 @@ from typing import NamedTuple
 from unigemm import GemmSpec, Refusal
 from unigemm.device import Hardware
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
-from unigemm.layout import PORTABLE, ceil_div
+from unigemm.layout import FULL_ALIGNMENT, PORTABLE, ceil_div
+from unigemm.lowering.rewrites import HALVED
 
+_FEW_ROWS = 32
 _LAUNCH_US = 2.3
 _STEP_US = 0.15  # of one trip through the k loop, however little it does
 _MEMORY_EFFICIENCY = 0.55
@@ -45,8 +47,14 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
     dtype = hardware.math_dtype(spec)
     if dtype == "float64" and not spec.a.dtype == spec.b.dtype == dtype:
         return Refusal("Triton cannot widen to float64 on the way into a matrix instruction")
-    nvidia, few_rows = hardware.kind == "cuda", spec.m <= 32
-    if dtype in FP8 and nvidia and few_rows:
+    few_rows = spec.m <= _FEW_ROWS
+    if hardware.kind == "hip":
+        if packed and spec.a.dtype == HALVED[0] and HALVED[1] in hardware.fp8:
+            # Taken as it is, it would be multiplied as float16, at half the rate.
+            return Refusal(f"the fp8 instructions of {hardware.arch} take {HALVED[1]}")
+        if dtype in FP8 and dtype != (hardware.fp8[0] if packed else spec.b.dtype):
+            dtype = "float16"  # Triton 3.6 confuses two different fp8 types on CDNA, and cannot compile them for RDNA
+    elif dtype in FP8 and few_rows:
         dtype = "float16"  # as fast while memory sets the pace, and cheaper to decode to
     width = DTYPES[dtype].bits // 8
 
@@ -58,21 +66,50 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
     if depth < 32 and groups:
         return Refusal("it needs each scale and zero point to cover a multiple of 32 of k")
 
-    if packed and few_rows and nvidia and width <= 2:
-        return Tile(dtype, _bucket(spec.m, 16, 32), 32, depth, 4, 4, 3)
+    if packed and few_rows and width <= 2:
+        side = _bucket(spec.m, 16, 32)
+        if hardware.kind == "cuda":
+            return Tile(dtype, side, side, depth, 4, 4, 4 if side == 16 else 3)
+        if _is_cdna(hardware):
+            # Each of a compute unit's four 64-wide waves takes a slice of k, with one matrix instruction's tile.
+            return Tile(dtype, side, side, depth, 4, 4, 2)
     most = 128 if width <= 2 else 64
     small = spec.batch * spec.m * spec.n <= hardware.units * 32 * 32
     m = _bucket(spec.m, 16, 32 if small else most)
-    n = 32 if small else most if spec.batch * ceil_div(spec.m, m) * ceil_div(spec.n, most) >= hardware.units else 64
+    n = 32 if small else most if _tile_count(spec, m, most) >= hardware.units else 64
+    if packed and _is_cdna(hardware) and m == n == 128 and _suits_tall_tile(spec, hardware):
+        m = 256
     stage_bytes = (m + n) * depth * max(width, spec.a.itemsize, spec.b.itemsize)
-    stages = max(1, min(4 if nvidia else 2, hardware.shared_bytes // stage_bytes - 1))
+    if hardware.kind == "cuda":
+        stages = max(1, min(4, hardware.shared_bytes // stage_bytes - 1))
+    else:
+        # The first stage is in registers. A third would leave no room in 64 KiB for a second workgroup.
+        stages = 3 if hardware.shared_bytes > 64 << 10 and 2 * stage_bytes <= hardware.shared_bytes else 2
     return Tile(dtype, m, n, depth, 1, 8 if m * n >= 128 * 128 else 4, stages)
+
+
+def _is_cdna(hardware: Hardware) -> bool:
+    """Whether it is one of AMD's cards with 64-wide waves."""
+    return hardware.arch.startswith("gfx9")
+
+
+def _tile_count(spec: GemmSpec, m: int, n: int) -> int:
+    return spec.batch * ceil_div(spec.m, m) * ceil_div(spec.n, n)
+
+
+def _suits_tall_tile(spec: GemmSpec, hardware: Hardware) -> bool:
+    """Eight 64-wide waves hold 256 rows, and so decode each weight half as often, if little else needs registers."""
+    plain_rows = spec.a.vectorizable and not spec.a.column_major and spec.k % FULL_ALIGNMENT == 0
+    spare_registers = plain_rows and not spec.scales_vary_along_k and spec.epilogue_dtype == "float32"
+    return spare_registers and spec.m >= 256 and _tile_count(spec, 256, 128) >= hardware.units
 
 
 def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
     """The kernel's time: whole waves of tiles, each limited by memory or by arithmetic."""
-    tiles = spec.batch * ceil_div(spec.m, tile.m) * ceil_div(spec.n, tile.n)
-    efficiency = _MATH_EFFICIENCY["dense" if spec.b.dtype == tile.math else "decoded"]
+    tiles = _tile_count(spec, tile.m, tile.n)
+    # The cost of decoding was measured on NVIDIA only, and is no reason to give up the fused kernel elsewhere.
+    decoded = spec.b.dtype != tile.math and (hardware.kind == "cuda" or spec.b.dtype not in FOUR_BIT)
+    efficiency = _MATH_EFFICIENCY["decoded" if decoded else "dense"]
     tile_us = 2 * tile.m * tile.n * spec.k / (hardware.flops_per_us[tile.math] / hardware.units * efficiency)
     traffic_us = sum(array.nbytes for array in spec.arrays.values()) / (hardware.bytes_per_us * _MEMORY_EFFICIENCY)
     time = max(ceil_div(tiles, hardware.units) * tile_us, traffic_us)
