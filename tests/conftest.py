@@ -7,6 +7,9 @@ from places import PLACES, default_places
 
 from unigemm import plugins, problem, trust
 
+# A HipArray cannot be allocated in a graph, so its streams and graphs have tests of their own.
+UNSUITED_PLACES = {"test_cublaslt.py": ("hip",), "test_streams.py": ("rocm-hip",)}
+
 
 def pytest_addoption(parser):
     parser.addoption("--place", action="append", choices=sorted(PLACES), help="an array library and a device")
@@ -18,7 +21,8 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("place", chosen, indirect=True)
     if "gpu" in metafunc.fixturenames:
         absent = [pytest.param(None, marks=pytest.mark.skip(reason="there is no GPU"))]
-        metafunc.parametrize("gpu", [name for name in chosen if "cpu" not in name] or absent, indirect=True)
+        unsuited = "cpu", *UNSUITED_PLACES.get(metafunc.definition.path.name, ())
+        metafunc.parametrize("gpu", [name for name in chosen if not name.endswith(unsuited)] or absent, indirect=True)
 
 
 @pytest.fixture

@@ -32,11 +32,6 @@ class Foreign:
         return self._array.__dlpack_device__()
 
 
-def overwrite(card, array, source):
-    (target, spec, device, _), origin = (card.library.describe(x, "x") for x in (array, source))
-    device.copy(target, origin.pointer, spec.nbytes, card.library.stream_reader(device)())
-
-
 def test_numpy_goes_there_and_comes_back(card):
     a = np.arange(12, dtype=np.float32).reshape(3, 4)
     problem = GemmProblem(a, a.T).to("hip:0")
@@ -62,6 +57,18 @@ def test_numpy_goes_there_and_comes_back(card):
 def test_views_follow_numpy(card, view):
     values = np.arange(24).reshape(2, 3, 4).astype("bfloat16")
     np.testing.assert_array_equal(unigemm.to_numpy(view(card.array(values))), view(values), strict=True)
+
+
+def test_assignment_broadcasts_and_converts(card):
+    array = card.array(np.zeros((3, 4)), "float16")
+    array[0] = card.array([1, 2, 3, 4], "float32")
+    array[1:, ::2] = np.array([[5], [6]])
+    array[2, 3] = 7
+    assert host(array).tolist() == [[1, 2, 3, 4], [5, 0, 5, 0], [6, 0, 6, 7]]
+    with pytest.raises(unigemm.InvalidProblem, match="broadcasts"):
+        array[0] = np.ones(5)
+    with pytest.raises(unigemm.InvalidProblem, match="overlaps"):
+        array[1:] = array[:-1]
 
 
 def test_what_would_read_device_memory_from_the_host_is_refused(card):
@@ -131,7 +138,7 @@ def test_side_stream(card, backend, text):
     for seed in (1, 2):  # the first launch is checked, and the second is trusted
         later = card.random(problem.spec, seed)
         with card.using(stream):
-            overwrite(card, problem.a, later.a)
+            problem.a[...] = later.a
         result = unigemm.run(problem, backend=backend, stream=stream)
         card.synchronize()
         assert_right(problem, result, lowered=True)
@@ -144,11 +151,25 @@ def test_graph(card, backend, text):
     out = plan(stream=stream)
     _, replay = card.capture(lambda: plan(out=out), stream)
     for seed in (1, 2):
-        overwrite(card, problem.a, card.random(problem.spec, seed).a)
+        problem.a[...] = card.random(problem.spec, seed).a
         card.synchronize()
         replay()
         card.synchronize()
         assert_right(problem, out, lowered=True)
+
+
+@pytest.mark.hipblaslt
+def test_graphs_on_one_new_stream_after_another(card):
+    """Each takes a spare handle of hipBLASLt, and gives it back when its stream ends."""
+    device, ones = find_device(card.device), card.array(np.ones((4, 4)), "float16")
+    total = card.array(np.zeros((4, 4)), "float16")
+    plan = unigemm.plan(GemmProblem(ones, ones, c=total, out=total), backend="hipblaslt", verify=False)
+    for _ in range(4):
+        with device.new_stream() as stream, card.using(stream), device.graph_of(plan, stream) as replay:
+            replay()
+            replay()
+            device.synchronize(stream)
+    assert (host(total) == 32).all()
 
 
 def test_a_result_cannot_be_allocated_in_a_graph(card):

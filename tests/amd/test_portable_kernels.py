@@ -12,6 +12,7 @@ from random_specs import random_spec
 import unigemm
 from unigemm import GemmSpec
 from unigemm.dtypes import FP8
+from unigemm.plugins import find_device
 
 WITH_FP8 = pytest.mark.arch("gfx942", "gfx950", "gfx1201")
 INSTINCT_WITH_FP8 = pytest.mark.arch("gfx942", "gfx950")
@@ -57,6 +58,22 @@ def test_fp8_by_int4_is_fused_on_fp8_instructions(solve, card, launched, text, a
         assert all(opcode.endswith(("_fp8_fp8", "_f8f6f4")) for opcode in used)
 
 
+@INSTINCT_WITH_FP8
+@pytest.mark.parametrize(
+    ("text", "tile"),
+    [
+        ("m=270 n=140 k=400 b_block=[-1,1]", "256x128x128"),
+        ("m=140 n=150 k=400 a_block=[1,-1] b_block=[128,1]", "128x128x128"),
+        ("m=32 n=40 k=1100 b_block=[128,1]", "32x32x128 by 4"),
+    ],
+)
+def test_the_tiles_of_large_problems(solve, card, monkeypatch, text, tile):
+    """A card of one compute unit gives a small problem the tile that a large one would get."""
+    monkeypatch.setattr(find_device(card.device), "hardware", card.hardware._replace(units=1))
+    plan = solve(GemmSpec.parse(f"a={card.hardware.fp8[0]} b=int4 d=float16 {text}"))
+    assert plan.kernel.endswith(tile)
+
+
 @pytest.mark.parametrize(
     ("text", "instruction"),
     [
@@ -71,6 +88,13 @@ def test_other_products_use_their_matrix_instructions(solve, launched, text, ins
     if launched() is not None:
         (used,) = matrix_instructions(launched())
         assert re.search(instruction, used)
+
+
+@WITH_FP8
+@pytest.mark.parametrize("order", [1, -1])
+def test_two_different_fp8_types_are_told_apart(solve, card, order):
+    a, b = card.hardware.fp8[::order]
+    solve(GemmSpec(19, 40, 96, a=a, b=b, b_block=(32, 1)))
 
 
 @INSTINCT_WITH_FP8

@@ -102,6 +102,8 @@ hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode) FORWA
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) FORWARD(stream, graph)
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* executable, hipGraph_t graph, unsigned long long)
     FORWARD(executable, graph)
+hipError_t hipGraphDestroy(hipGraph_t graph) FORWARD(graph)
+hipError_t hipGraphExecDestroy(hipGraphExec_t executable) FORWARD(executable)
 hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream) FORWARD(executable, stream)
 
 hipError_t hipEventCreate(hipEvent_t* event) FORWARD(event)

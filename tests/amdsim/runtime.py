@@ -98,6 +98,11 @@ class Runtime:
         (self._objects if table is None else table)[handle] = thing
         _put(address, handle)
 
+    def _forget(self, handle):
+        del self._objects[handle]
+
+    hipEventDestroy = hipGraphDestroy = hipGraphExecDestroy = hipModuleUnload = _forget
+
     # Devices
 
     def hipGetDeviceCount(self, count):
@@ -207,9 +212,6 @@ class Runtime:
     def hipEventCreate(self, event):
         self._register(event, None)
 
-    def hipEventDestroy(self, event):
-        del self._objects[event]
-
     def hipEventRecord(self, event, stream):
         self._objects[event] = Mark(self._streams[stream])
 
@@ -230,9 +232,6 @@ class Runtime:
 
     def hipModuleLoadData(self, module, image):
         self._register(module, CodeObject(elf_at(image), self.memory))
-
-    def hipModuleUnload(self, module):
-        del self._objects[module]
 
     def hipModuleGetFunction(self, function, module, name):
         kernel = self._objects[module].kernel(ctypes.string_at(name).decode())

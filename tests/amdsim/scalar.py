@@ -99,6 +99,7 @@ def _comparisons(opcode, left, right):
 # if the result is not 0.
 ARITHMETIC = {
     "u32 <- u32": {"s_brev_b32": lambda a: int(f"{a:032b}"[::-1], 2)},
+    "u32 <- i32": {"s_flbit_i32 s_cls_i32": lambda a: -1 if a in (0, -1) else 32 - max(a, ~a).bit_length()},
     "u32 <- i16": {"s_movk_i32 s_sext_i32_i16": int},
     "u32 <- u16": {"s_sext_i32_i8": lambda a: (a & 0xFF ^ 0x80) - 0x80},
     "u32 <- u32 old": {
@@ -113,6 +114,9 @@ ARITHMETIC = {
         "s_mul_hi_u32": lambda a, b: a * b >> 32,
         "s_bfm_b32": lambda width, first: (1 << width % 32) - 1 << first % 32,
         "s_pack_ll_b32_b16": lambda a, b: a & 0xFFFF | b << 16,
+        "s_pack_lh_b32_b16": lambda a, b: a & 0xFFFF | b & 0xFFFF0000,
+        "s_pack_hl_b32_b16": lambda a, b: a >> 16 | b << 16,
+        "s_pack_hh_b32_b16": lambda a, b: a >> 16 | b & 0xFFFF0000,
     },
     "u32 <- i32 i32": {"s_mul_hi_i32": lambda a, b: a * b >> 32},
     "u64 <- u64 u64": {"s_add_nc_u64": operator.add, "s_sub_nc_u64": operator.sub, "s_mul_u64": operator.mul},

@@ -165,6 +165,7 @@ INTEGER = {
         "v_bfrev_b32": lambda a: sum((a >> bit & 1) << 31 - bit for bit in range(32)),
         "v_ffbh_u32 v_clz_i32_u32": _leading_zeros,
     },
+    "u32 <- i32": {"v_ffbh_i32 v_cls_i32": lambda a: _leading_zeros(np.maximum(a, ~a))},
     "u32 <- u32 u32": {
         "v_mul_hi_u32": lambda a, b: a.astype(np.uint64) * b >> 32,
         "v_mul_u32_u24": lambda a, b: _low24(a) * _low24(b),

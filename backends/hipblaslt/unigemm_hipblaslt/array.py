@@ -16,8 +16,11 @@ from unigemm.arrays.library import Allocator, Described, Library, element_layout
 from unigemm.device import Device
 from unigemm.dtypes import DTYPES
 from unigemm.errors import InvalidProblem, Unsupported
+from unigemm.execution import run_step
 from unigemm.host_memory import host_view
-from unigemm.layout import ArraySpec, Shape, alignment_of
+from unigemm.layout import ArraySpec, OperandSpec, Shape, alignment_of, broadcasts
+from unigemm.overlap import share_memory
+from unigemm.plugins import transforms_for
 from unigemm.transfer import move
 from unigemm_hipblaslt.calls import call
 from unigemm_hipblaslt.device import HipDevice
@@ -56,7 +59,7 @@ def _free(device: HipDevice, pointer: int, stream: int) -> None:
 
 
 class HipArray:
-    """A strided array in the memory of an AMD GPU. It has views and DLPack, and no arithmetic.
+    """A strided array in the memory of an AMD GPU. It has views, assignment and DLPack, and no arithmetic.
 
     `asarray` and `GemmProblem.to` make one, and `unigemm.to_numpy` reads it.
     """
@@ -103,6 +106,21 @@ class HipArray:
             raise InvalidProblem(f"a HipArray is indexed with {index!r}; use integers and slices, or unigemm.to_numpy")
         # With an ellipsis NumPy always gives a view, and never reads an element.
         return self._view(lambda array: array[parts if ... in parts else (*parts, ...)])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Overwrites a view, on the current stream. `value` is broadcast, and rounded as the result of a product is."""
+        written = self[index]
+        pointer, target, device, _ = written._described
+        if not isinstance(value, HipArray):
+            value = move(np.asarray(value), device)
+        origin, source, place, _ = value._described
+        if place is not device or not broadcasts(source.shape, target.shape):
+            raise InvalidProblem(f"{value} cannot be written to {written}; give an array there that broadcasts to it")
+        if share_memory(origin, source, pointer, target):
+            raise InvalidProblem(f"{value} overlaps the view that it is written to; write a copy")
+        shape = (1,) * (2 - len(target.shape)) + target.shape
+        step = transforms_for(device).convert(OperandSpec(source.broadcast_to(shape)), target.broadcast_to(shape))
+        run_step("an assignment", step, [origin, 0, 0, pointer], LIBRARY, device)
 
     def _view(self, change: Callable[[Any], Any]) -> "HipArray":
         """NumPy works out the new layout, on an array over the device's addresses that is never read."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rocm.bindings import hip
@@ -31,6 +31,8 @@ class HipDevice(Device):
         # Modules are never unloaded, since a captured graph may use them at any later time.
         self._functions: dict[tuple[bytes, str], Any] = {}
         self._loading = threading.Lock()
+        # Told when a stream from `new_stream` has finished its work and is about to be destroyed.
+        self.stream_end_listeners: list[Callable[[int], None]] = []
 
     @property
     def library(self) -> Library:
@@ -93,6 +95,31 @@ class HipDevice(Device):
             yield pointer
         finally:
             call(hip.hipFreeAsync, pointer, stream)
+
+    @contextmanager
+    def new_stream(self) -> Iterator[int]:
+        with self.current():
+            stream = int(call(hip.hipStreamCreateWithFlags, hip.hipStreamNonBlocking))
+        try:
+            yield stream
+        finally:
+            self.synchronize(stream)
+            for listener in self.stream_end_listeners:
+                listener(stream)
+            call(hip.hipStreamDestroy, stream)
+
+    @contextmanager
+    def graph_of(self, work: Callable[[], object], stream: int) -> Iterator[Callable[[], None]]:
+        with self.current(), ExitStack() as made:
+            call(hip.hipStreamBeginCapture, stream, hip.hipStreamCaptureMode.hipStreamCaptureModeThreadLocal)
+            try:
+                work()
+            finally:
+                graph = call(hip.hipStreamEndCapture, stream)
+                made.callback(call, hip.hipGraphDestroy, graph)
+            executable = call(hip.hipGraphInstantiateWithFlags, graph, 0)
+            made.callback(call, hip.hipGraphExecDestroy, executable)
+            yield lambda: call(hip.hipGraphLaunch, executable, stream)
 
     def launcher(self, image: KernelImage, blocks: int, parameters: int) -> Callable[[int], None]:
         with self._loading:

@@ -2,13 +2,14 @@
 
 import functools
 import threading
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from rocm.bindings import hip, hipblaslt
 
 from unigemm.device import Device
 from unigemm.errors import BackendError, Unsupported
 from unigemm_hipblaslt.calls import call
+from unigemm_hipblaslt.device import HipDevice
 
 _HANDLE_BYTES = 32 << 20  # a little more than a handle allocates
 
@@ -34,8 +35,9 @@ class Handles:
     def __init__(self, device: Device) -> None:
         self._device, self._lock = device, threading.Lock()
         self._by_stream: dict[int, Handle] = {}
-        # For a stream that is first seen during capture, when no handle can be made.
-        self._spare: Handle | None = None
+        # For streams that are first seen during capture, when no handle can be made.
+        self._spares: list[Handle] = []
+        cast(HipDevice, device).stream_end_listeners.append(self._take_back)
 
     def for_stream(self, stream: int) -> Handle:
         return self._by_stream.get(stream) or self._assign(stream)
@@ -43,17 +45,20 @@ class Handles:
     def _assign(self, stream: int) -> Handle:
         with self._lock:
             if stream not in self._by_stream:
-                if not self._device.capturing(stream):
-                    self._spare = self._spare or _create()
-                    self._by_stream[stream] = _create()
-                elif self._spare:
-                    self._by_stream[stream], self._spare = self._spare, None
-                else:
+                while len(self._spares) < 2 and not self._device.capturing(stream):
+                    self._spares.append(_create())
+                if not self._spares:
                     raise Unsupported(
                         f"stream {stream:#x} is being captured and has no hipBLASLt handle yet; "
                         "run the product once on that stream before the capture"
                     )
+                self._by_stream[stream] = self._spares.pop()
             return self._by_stream[stream]
+
+    def _take_back(self, stream: int) -> None:
+        with self._lock:
+            if stream in self._by_stream:
+                self._spares.append(self._by_stream.pop(stream))
 
 
 _first_use = threading.Lock()
