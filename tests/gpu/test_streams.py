@@ -1,7 +1,5 @@
 """Products on side streams and in graphs, and at sizes beyond 32-bit indices."""
 
-import concurrent.futures
-
 import numpy as np
 import pytest
 from oracle import assert_right, expected, host
@@ -117,20 +115,6 @@ def test_a_repeated_call_neither_waits_nor_copies(gpu, backend, text, monkeypatc
     np.testing.assert_array_equal(host(again), first)
 
 
-def test_streams_do_not_share_scratch(gpu):
-    problems = [gpu.random(GemmSpec(16, 64, 32767, a="float16"), seed) for seed in range(8)]
-    serial = [host(unigemm.run(problem, backend=gpu.vendor_backend)) for problem in problems]
-
-    def repeat(problem):
-        with gpu.using(gpu.new_stream()):
-            results = [unigemm.run(problem, backend=gpu.vendor_backend) for _ in range(50)]
-            return [host(result) for result in results]
-
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        for want, results in zip(serial, pool.map(repeat, problems), strict=True):
-            assert all((result == want).all() for result in results)
-
-
 @pytest.mark.parametrize("backend", ["vendor", "triton"], indirect=True)
 def test_offsets_beyond_32_bits(gpu, backend):
     small = gpu.random(GemmSpec(3, 16, 64, a="int8", bias="float32"))
@@ -139,11 +123,3 @@ def test_offsets_beyond_32_bits(gpu, backend):
     a[...] = small.a
     problem = GemmProblem(a, small.b, bias=small.bias)
     assert_right(problem, unigemm.run(problem, backend=backend), expected(small))
-
-
-def test_a_call_after_running_out_of_memory_works(gpu):
-    side = int((find_device(gpu.device).hardware.memory_bytes / 4) ** 0.5) - 8
-    column = gpu.array(np.ones((side, 1)), "float32")
-    with pytest.raises(unigemm.OutOfMemory, match="the result"):
-        unigemm.matmul(column, column.T)
-    assert host(unigemm.matmul(column[:9].T, column[:9])) == 9

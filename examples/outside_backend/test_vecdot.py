@@ -1,0 +1,3 @@
+from unigemm.conformance.suite import conformance_test
+
+test_conformance = conformance_test("vecdot", device="cpu")
