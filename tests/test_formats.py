@@ -77,8 +77,27 @@ def test_ragged_weights_are_padded_and_trimmed(format):
         ({"format": "ck_fp8", "zero": 8}, InvalidProblem, "zero is given"),
         ({"format": "ck_fp8", "shape": (9, 2)}, InvalidProblem, "holds only"),
         ({"format": "ck_fp8", "order": "backwards"}, InvalidProblem, "permutation"),
+        ({"format": "ck_fp8", "order": 5}, InvalidProblem, "order is 5"),
+        ({"format": "ck_fp8", "order": [0, 1, 2, 3, 4, 5, 6, "7"]}, InvalidProblem, "permutation"),
+        ({"format": "ck_fp8", "shape": 5}, InvalidProblem, "shape is 5"),
+        ({"format": "ck_fp8", "shape": (3.5, 2)}, InvalidProblem, "two whole numbers"),
+        ({"format": "ck_fp8", "shape": (-1, 2)}, InvalidProblem, "two whole numbers"),
+        ({"format": ["a"]}, Unsupported, "format is"),
     ],
 )
 def test_bad_packed_weights(options, error, message):
     with pytest.raises(error, match=message):
         Quantized.from_packed(np.zeros((2, 4), np.uint8), **options)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32", "uint32", "float32"])
+def test_only_bytes_are_taken(dtype):
+    """A wider element may hold one byte or several, and the wrong guess changes k."""
+    with pytest.raises(InvalidProblem, match=f"words has dtype {dtype}; ck_fp8 is stored as bytes"):
+        Quantized.from_packed(np.zeros((2, 4), dtype), format="ck_fp8")
+
+
+def test_words_run_on_from_one_row_to_the_next(place):
+    words = place.array([[0x10, 0x32, 0x54, 0xFF], [0x76, 0x98, 0xBA, 0xFF]], "uint8")[:, :3]
+    weights = Quantized.from_packed(words, format="ck_fp8", order="interleaved")
+    assert host(weights.values).T.tolist() == [[0, 4, 1, 5, 2, 6], [3, 7, -8, 0, -7, 0]]

@@ -88,6 +88,13 @@ class Transforms(Protocol):
     def pack(self, codes: ArraySpec, target: ArraySpec) -> Step:
         """Writes integer codes in the portable packing. Pointers: codes, target."""
 
+    def unpack(self, data: ArraySpec, codes: ArraySpec, order: Sequence[int], flip: int, offset: int) -> Step:
+        """Turns one contiguous row of bytes into one of twice as many int8 codes, `(nibble ^ flip) - offset`.
+
+        Code i is nibble `order[i % 8]` of the little-endian 32-bit word `i // 8`; bytes past the end count as 0.
+        Pointers: data, codes.
+        """
+
     def packing(self, weights: OperandSpec) -> Packing | None:
         """The plugin's own packing for portable weights on this device, if it has a better one."""
 

@@ -11,6 +11,8 @@ from unigemm.cache import BoundedCache
 from unigemm.device import Device
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8, INTEGERS, WIDE_FLOATS, dtype_name, is_number
 from unigemm.errors import InvalidProblem
+from unigemm.formats.records import Packed, Weights
+from unigemm.formats.words import nibble_order
 from unigemm.layout import Block, OperandSpec, Shape
 from unigemm.scales import scaled_operand
 from unigemm.spec import checked_block, finite_number
@@ -237,35 +239,40 @@ class Quantized:
     ) -> "Quantized":
         """The [k, n] operand for 4-bit weights as `format` stores them; docs/quantization.md describes each.
 
-        `global_scale` multiplies, `order` overrides the order of a word's nibbles, and `shape=(k, n)` trims padding.
+        `scale` and `zero` have the format's own shapes, and `g_idx` gives the group of each row. `global_scale`
+        multiplies, `order` overrides the order of a word's nibbles, and `shape=(k, n)` trims padding.
         """
         layout = formats.find(format)
-        if zero is not None or g_idx is not None:
-            raise InvalidProblem(f"{'g_idx' if zero is None else 'zero'} is given, but {format} has none; leave it out")
-        place = destination(library_of(words, "words"), describe(words, "words", DTYPES).device)
-        codes = upload(layout.decode(to_numpy(words), order, shape), *place)
-        made = cls(codes, scale, block=block, dtype="int4")
         if not (global_scale is None or is_number(global_scale)):
             several = describe(global_scale, "global_scale", DTYPES).spec.size != 1
             global_scale = global_scale if several else to_numpy(global_scale).astype(np.float64).item()
-        factor = made._factor * layout.unit * finite_number("global_scale", 1 if global_scale is None else global_scale)
-        return cls._from_storage(made._stored, made._shape, made._block, factor)
+        factor = layout.unit * finite_number("global_scale", 1 if global_scale is None else global_scale)
+        if is_number(scale):
+            scale, factor = None, factor * finite_number("scale", scale)
+        packed = Packed(
+            *(words, scale, zero, g_idx),
+            block=None if block is None else checked_block("block", block),
+            order=None if order is None else nibble_order(order),
+            shape=None if shape is None else formats.checked_shape(shape),
+        )
+        stored, extents = formats.repack(layout, packed)
+        return cls._from_storage(stored, stored.operand.values.shape, extents, factor)
 
     def to_packed(self, format: str) -> dict[str, Any]:
-        """The keyword arguments from which `from_packed` makes this operand again."""
+        """The keyword arguments from which `from_packed` makes an operand of the same values, on the same device."""
         layout, stored = formats.find(format), self._stored
-        if self.dtype != "int4" or stored.operand.zero or len(self._shape) != 2:
-            raise InvalidProblem(f"{format} holds one int4 matrix without zero points, which {self!r} is not")
-        words = layout.encode(to_numpy(self.values))
-        padded = 2 * words.size != self._shape[0] * self._shape[1]
-        optional = {
-            "scale": self._grid(1),
-            "block": self.block if stored.operand.scale else None,
-            "global_scale": None if self._factor == layout.unit else self._factor / layout.unit,
-            "shape": self._shape if padded else None,
+        if self._owned is None or len(self._shape) != 2:
+            raise InvalidProblem(f"{format} holds one 4-bit matrix, which {self!r} is not; unigemm.quantize makes one")
+        scale, zero = (None if grid is None else to_numpy(grid) for grid in (self._grid(1), self._grid(2)))
+        block = stored.operand.block if scale is zero is None else self.block
+        arguments = layout.encode(Weights(to_numpy(self.values), self.dtype, scale, zero, block))
+        arguments["global_scale"] = None if self._factor == layout.unit else self._factor / layout.unit
+        return {"format": format} | {
+            # Row-major, since safetensors saves no other order.
+            name: upload(value.copy("C"), stored.library, stored.device) if isinstance(value, np.ndarray) else value
+            for name, value in arguments.items()
+            if value is not None
         }
-        given = {name: value for name, value in optional.items() if value is not None}
-        return {"words": upload(words, stored.library, stored.device), "format": format, **given}
 
 
 def make_8bit(arrays: Sequence[Any], block: Block | None, factor: float, origin: str | None) -> Quantized:

@@ -105,6 +105,16 @@ class HostTransforms:
 
         return _step(work)
 
+    def unpack(self, data: ArraySpec, codes: ArraySpec, order: Sequence[int], flip: int, offset: int) -> Step:
+        def work(pointers: Sequence[int]) -> None:
+            stored, written = host_view(pointers[0], data)[0], host_view(pointers[1], codes)[0]
+            for cut in cuts(data.size, _PIECE_ELEMENTS):
+                words = np.pad(stored[cut], (0, -stored[cut].size % 4)).reshape(-1, 4)
+                nibbles = np.stack([words[:, nibble // 2] >> nibble % 2 * 4 & 15 for nibble in order], -1).ravel()
+                written[2 * cut.start : 2 * cut.stop] = (nibbles[: 2 * stored[cut].size].view(np.int8) ^ flip) - offset
+
+        return _step(work)
+
     def packing(self, weights: OperandSpec) -> None:
         return None
 

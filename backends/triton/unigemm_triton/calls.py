@@ -1,6 +1,7 @@
 """The calls of the portable kernels for given layouts. Making and compiling one needs no GPU."""
 
 import math
+from collections.abc import Sequence
 
 from unigemm import GemmSpec
 from unigemm.device import Hardware
@@ -144,3 +145,15 @@ def pack_call(codes: ArraySpec, target: ArraySpec, hardware: Hardware) -> Kernel
     matrices = arguments.matrix(0, codes), arguments.matrix(1, target)
     passed = *matrices, arguments.batch_shape(codes.shape), sizes(arguments, codes), *tile, arguments.wide
     return KernelCall(convert.pack, passed, tile_count(codes.shape, *tile), {"num_warps": 4})
+
+
+def unpack_call(
+    data: ArraySpec, codes: ArraySpec, order: Sequence[int], flip: int, offset: int, hardware: Hardware
+) -> KernelCall:
+    """`Transforms.unpack`. The order is an argument, three bits to an element, so one kernel serves every format."""
+    arguments = Arguments(hardware, [data, codes])
+    places = sum(nibble << 3 * element for element, nibble in enumerate(order))
+    pointers = arguments.matrix(0, data).pointer, arguments.matrix(1, codes).pointer
+    numbers = map(arguments.integer, (codes.size, places, flip, offset))
+    passed = *pointers, *numbers, _TILE_ELEMENTS, arguments.wide
+    return KernelCall(convert.unpack, passed, ceil_div(codes.size, _TILE_ELEMENTS), {"num_warps": 4})

@@ -52,6 +52,11 @@ class GpuTransforms:
 
         return Step(pack_call(codes, target, self.hardware).bind(self.device))
 
+    def unpack(self, data: ArraySpec, codes: ArraySpec, order: Sequence[int], flip: int, offset: int) -> Step:
+        from unigemm_triton.calls import unpack_call
+
+        return Step(unpack_call(data, codes, order, flip, offset, self.hardware).bind(self.device))
+
     def packing(self, weights: OperandSpec) -> Packing | None:
         return hopper.packing(weights, self.device)
 

@@ -59,3 +59,25 @@ def pack(
     even, odd = tl.split(tl.reshape(nibbles, (ROWS, COLS // 2, 2)))
     pointers = first_element(target, place) + rows * target.row_stride + first // 2 + tl.arange(0, COLS // 2)[None, :]
     tl.store(pointers, (even | odd << 4).to(tl.uint8), rows < size[0])
+
+
+@jit
+def unpack(
+    data: tl.tensor,
+    codes: tl.tensor,
+    count: tl.tensor,
+    places: tl.tensor,
+    flip: tl.tensor,
+    offset: tl.tensor,
+    COLS: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    """Writes `count` codes. `places` holds, in three bits each, the nibbles of a word's eight elements."""
+    block = tl.program_id(0)
+    if WIDE:
+        block = block.to(tl.int64)
+    index = block * COLS + tl.arange(0, COLS)
+    element = index & 7
+    nibble = index - element + (places >> 3 * element & 7)
+    pairs = tl.load(data + (nibble >> 1), nibble < count, 0).to(tl.int32)
+    tl.store(codes + index, (((pairs >> (nibble & 1) * 4 & 15) ^ flip) - offset).to(tl.int8), index < count)
