@@ -45,24 +45,33 @@ class Schedule(NamedTuple):
 def _few_token_shapes(tokens: int) -> Iterator[Shape]:
     for split in (1, 2):
         if tokens <= 16:
-            yield from (Shape(False, tokens, *block, split, resident=2) for block in _WARP_BLOCKS)
-        yield from (Shape(True, tokens, tiles, 8, 1, split, resident=2) for tiles in (1, 2))
-    yield from (Shape(True, tokens, 1, 4, 2, split, resident=2 if split <= 2 else 1) for split in _REACH)
+            yield from (Shape(False, tokens, *block, split) for block in _WARP_BLOCKS)
+        yield from (Shape(True, tokens, tiles, 8, 1, split) for tiles in (1, 2))
+    yield from (Shape(True, tokens, 1, 4, 2, split) for split in _REACH)
 
 
-def _many_token_shapes(tokens: int, fp8: bool, staged: bool) -> Iterator[Shape]:
-    resident = 2 if fp8 and tokens <= 64 else 1
-    for split in (1, 2, 4, 8) if tokens <= 64 else (1, 2, 4):
-        yield Shape(True, tokens, 1, 4, 2, split, resident=resident if split <= 2 else 1)
-    # Applying fp8's scales takes so long that warpgroups fall out of step unless they take turns.
-    yield Shape(True, tokens, 1, 8, 1, 2, resident=resident, ordered=fp8 and tokens > 128)
+def _many_token_shapes(tokens: int, staged: bool) -> Iterator[Shape]:
+    if tokens <= 128:
+        for split in (1, 2, 4, 8) if tokens <= 64 else (1, 2, 4):
+            yield Shape(True, tokens, 1, 4, 2, split)
+        yield Shape(True, tokens, 1, 8, 1, 2)
     if tokens <= 64:
-        yield Shape(True, tokens, 1, 8, 1, resident=resident)
+        yield Shape(True, tokens, 1, 8, 1)
         return
     for strips in (8, 12) if tokens <= 128 else (8,):
-        ordered = fp8 and strips * tokens > 8 * 128
-        for sharers in (2, 1):
-            yield Shape(True, tokens, 1, strips, 1, sharers=sharers, staged=staged, ordered=ordered)
+        for sharers in (2, 1) if tokens >= 128 else (1,):
+            yield Shape(True, tokens, 1, strips, 1, sharers=sharers, staged=staged)
+
+
+def _variant(shape: Shape, formats: Formats) -> Variant:
+    """The kernel for a shape, with the options that were quicker for it."""
+    plain = Variant(**vars(shape), **vars(formats))
+    fp8 = plain.a_bytes == 1
+    overlaps = shape.split <= 2 and shape.tokens <= (64 if fp8 else 32)
+    # Promoting fp8 sums takes so long that warpgroups fall into step, and leave the tensor cores idle together.
+    wide = shape.strips * shape.tokens > 8 * 128
+    alone = shape.tokens == 128 and shape.parts == shape.sharers == 1 and plain.scaling == "group"
+    return dataclasses.replace(plain, resident=1 + overlaps, ordered=fp8 and plain.promoted and (wide or alone))
 
 
 def variants_for(spec: GemmSpec, formats: Formats) -> list[Variant]:
@@ -70,14 +79,11 @@ def variants_for(spec: GemmSpec, formats: Formats) -> list[Variant]:
     if spec.m <= 32:
         shapes = list(_few_token_shapes(max(FRAGMENT_TOKENS, 1 << (spec.m - 1).bit_length())))
     else:
-        fp8 = spec.a.itemsize == 1
         staged = spec.d.itemsize == 2 and suits_copy_engine(spec.d) and 2 * spec.n % FULL_ALIGNMENT == 0
-        shapes = [Shape(True, 32, 1, 4, 2, split, resident=2 if split <= 2 else 1) for split in _REACH]
-        for tokens in (64, 128, 192):
-            shapes += _many_token_shapes(tokens, fp8, staged) if tokens < 2 * spec.m else ()
-    if formats.fast:
-        shapes = [dataclasses.replace(shape, ordered=False) for shape in shapes]
-    variants = (Variant(**vars(shape), **vars(formats)) for shape in shapes)
+        shapes = [Shape(True, 32, 1, 4, 2, split) for split in _REACH]
+        for tokens in (64, 96, 128, 192):
+            shapes += _many_token_shapes(tokens, staged) if tokens < 2 * spec.m else ()
+    variants = (_variant(shape, formats) for shape in shapes)
     return [variant for variant in variants if variant.stages > max(2, variant.ways)]
 
 
