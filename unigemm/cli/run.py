@@ -109,7 +109,7 @@ def run(
         Path | None, typer.Option("--output", "-o", help="For the result.", rich_help_panel="Files")
     ] = None,
     init: Annotated[
-        str, typer.Option(help="Random data: normal, uniform, exact (sums never round) or ones.")
+        str, typer.Option(help="Random data: normal, exact (no sum rounds), ones, heavy, ...")
     ] = "normal",
     seed: Annotated[int, typer.Option(min=0, help="Of the random data.")] = 0,
     verify: Annotated[Check, typer.Option(help="Which elements to check against float64.")] = Check.ALL,
