@@ -7,8 +7,8 @@ from places import PLACES, default_places
 
 from unigemm import plugins, problem, trust
 
-# A HipArray cannot be allocated in a graph, so its streams and graphs have tests of their own.
-UNSUITED_PLACES = {"test_cublaslt.py": ("hip",), "test_streams.py": ("rocm-hip",)}
+# The endings of the places on which a file's GPU tests do not run.
+UNSUITED_PLACES = {"test_cublaslt.py": ("hip",)}
 
 
 def pytest_addoption(parser):

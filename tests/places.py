@@ -117,6 +117,13 @@ class HipPlace(Place):
     def using(self, stream):
         return self.library.using(stream, find_device(self.device))
 
+    def delay(self):
+        device, nbytes = find_device(self.device), 1 << 28
+        _array, pointer = self.library.allocate("uint8", (nbytes,), device, "a delay")
+        # The simulator already runs work as late as it may.
+        for _ in range(0 if self.hardware.simulated else 100):
+            self.call(self.hip.hipMemsetAsync, pointer, 0, nbytes, self.library.stream_reader(device)())
+
     def capture(self, work, stream=None):
         hip, stream = self.hip, stream or self.new_stream()
         self.synchronize()

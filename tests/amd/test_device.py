@@ -172,10 +172,16 @@ def test_graphs_on_one_new_stream_after_another(card):
     assert (host(total) == 32).all()
 
 
-def test_a_result_cannot_be_allocated_in_a_graph(card):
-    plan = unigemm.plan(card.random(GemmSpec(8, 8, 8)), backend="triton")
-    with pytest.raises(unigemm.UnigemmError, match="out="):
-        card.capture(plan)
+def test_a_result_made_in_a_graph_outlives_its_array(card):
+    problem = card.random(GemmSpec(8, 8, 8))
+    results, replay = card.capture(lambda: [unigemm.run(problem, backend="triton") for _ in range(2)])
+    del results[0]
+    bystander = card.array(np.full((8, 8), 7), "float32")
+    for _ in range(2):
+        replay()
+        card.synchronize()
+    assert_right(problem, results[0])
+    assert (host(bystander) == 7).all()
 
 
 @pytest.mark.simulator

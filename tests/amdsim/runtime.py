@@ -45,8 +45,10 @@ class CardDescription(ctypes.Structure):
 
 
 HANDLER = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint64), ctypes.c_int)
-# These wait for the device or allocate outside any stream, which a capture in progress forbids.
-FORBIDDEN_IN_CAPTURE = {"hipMalloc", "hipHostMalloc", "hipFree", "hipMemcpy", "hipMemset", "hipDeviceSynchronize"}
+# While any stream is being captured, the first may not be called, and the second only by a thread in the relaxed mode.
+FORBIDDEN_IN_CAPTURE = {"hipFree", "hipMemcpy", "hipMemset", "hipDeviceSynchronize"}
+NEED_RELAXED_MODE = {"hipMalloc", "hipHostMalloc"}
+GLOBAL_MODE, RELAXED_MODE = 0, 2
 
 
 def _put(address, value, ctype=ctypes.c_uint64):
@@ -81,7 +83,7 @@ class Runtime:
             self.calls[name] += 1
             if not self.device_count and name != "hipGetDeviceCount":
                 return Status.NO_DEVICE
-            if name in FORBIDDEN_IN_CAPTURE and any(stream.capture is not None for stream in self._streams.values()):
+            if self._is_forbidden(name) and any(stream.capture is not None for stream in self._streams.values()):
                 return Status.CAPTURE_UNSUPPORTED
             try:
                 getattr(self, name)(*arguments[:count])
@@ -92,6 +94,10 @@ class Runtime:
                 self.faults.append(error)
                 return Status.LAUNCH_FAILURE
         return Status.SUCCESS
+
+    def _is_forbidden(self, name):
+        relaxed = getattr(self._thread, "capture_mode", GLOBAL_MODE) == RELAXED_MODE
+        return name in FORBIDDEN_IN_CAPTURE or (name in NEED_RELAXED_MODE and not relaxed)
 
     def _register(self, address, thing, table=None):
         handle = next(self._handles)
@@ -197,6 +203,10 @@ class Runtime:
 
     def hipStreamBeginCapture(self, stream):
         self._streams[stream].capture = []
+
+    def hipThreadExchangeStreamCaptureMode(self, mode):
+        cell = ctypes.c_int.from_address(mode)
+        self._thread.capture_mode, cell.value = cell.value, getattr(self._thread, "capture_mode", GLOBAL_MODE)
 
     def hipStreamEndCapture(self, stream, graph):
         self._register(graph, self._streams[stream].capture)

@@ -15,14 +15,14 @@ from unigemm.arrays.dlpack import DEVICE_TYPES, make_capsule
 from unigemm.arrays.library import Allocator, Described, Library, element_layout
 from unigemm.device import Device
 from unigemm.dtypes import DTYPES
-from unigemm.errors import InvalidProblem, Unsupported
+from unigemm.errors import InvalidProblem
 from unigemm.execution import run_step
 from unigemm.host_memory import host_view
 from unigemm.layout import ArraySpec, OperandSpec, Shape, alignment_of, broadcasts
 from unigemm.overlap import share_memory
 from unigemm.plugins import transforms_for
 from unigemm.transfer import move
-from unigemm_hipblaslt.calls import call
+from unigemm_hipblaslt.calls import beside_any_capture, call
 from unigemm_hipblaslt.device import HipDevice
 
 _NO_SYNCHRONIZATION = -1  # as a DLPack consumer's stream
@@ -45,7 +45,10 @@ class _Memory:
         self.stream = _current.by_device.get(device, 0)
         with device.current():
             if device.capturing(self.stream):
-                raise Unsupported("a HipArray cannot be made during graph capture; make the result before, as out=")
+                # Every replay writes to it, and nothing here learns when the graph ends, so it is never freed.
+                with beside_any_capture():
+                    self.pointer = int(call(hip.hipMalloc, max(nbytes, 1)))
+                return
             self.pointer = int(call(hip.hipMallocAsync, max(nbytes, 1), self.stream))
         weakref.finalize(self, _free, device, self.pointer, self.stream).atexit = False
 

@@ -9,7 +9,7 @@ from rocm.bindings import hip
 
 from unigemm.arrays.library import Library
 from unigemm.device import Device, KernelImage
-from unigemm_hipblaslt.calls import call
+from unigemm_hipblaslt.calls import beside_any_capture, call
 from unigemm_hipblaslt.hardware import describe_card
 
 _COPY = hip.hipMemcpyKind
@@ -122,7 +122,7 @@ class HipDevice(Device):
             yield lambda: call(hip.hipGraphLaunch, executable, stream)
 
     def launcher(self, image: KernelImage, blocks: int, parameters: int) -> Callable[[int], None]:
-        with self._loading:
+        with self._loading, beside_any_capture():
             key = image.binary, image.name
             if key not in self._functions:
                 module = call(hip.hipModuleLoadData, image.binary)

@@ -20,9 +20,13 @@ class Handle(NamedTuple):
 
 
 def _create() -> Handle:
-    """hipblasLtCreate ends the process if it cannot allocate, so the same allocation is tried first."""
+    """hipblasLtCreate ends the process if it cannot allocate and clear its memory, so the same is tried first."""
     try:
-        call(hip.hipFree, call(hip.hipMalloc, _HANDLE_BYTES))
+        trial = call(hip.hipMalloc, _HANDLE_BYTES)
+        try:
+            call(hip.hipMemset, trial, 0, 1)
+        finally:
+            call(hip.hipFree, trial)
     except BackendError as error:
         remedy = f"it needs {_HANDLE_BYTES >> 20} MiB free, and a first product before any graph capture"
         raise type(error)(f"hipBLASLt cannot start, since {error}; {remedy}") from error
