@@ -23,7 +23,7 @@ FAMILIES = [
     *("a=float64", "a=float32", "a=float16", "a=bfloat16", "a=float16 d=float32", "a=bfloat16 d=float32"),
     *("a=int8", "a=int8 a_block=[1,-1] b_block=[-1,1] d=float16", "a=float32 precision=fast"),
     *("a=float32 c=float32 alpha=0.3 beta=-2 activation=silu", "a=bfloat16 bias=bfloat16 activation=gelu_tanh"),
-    *("a=float16 bias=float16 activation=relu", "a=bfloat16 b=int8 b_block=[-1,1]"),
+    *("a=float16 c=float16 bias=float16 activation=relu", "a=bfloat16 b=int8 b_block=[-1,1]"),
     *(FP8, f"{FP8} d=float32", f"{FP8} d=float32 precision=fast", f"{FP8} b=float8_e5m2", "a=float8_e4m3fnuz"),
     *(f"{FP8} a_block=[1,-1] b_block=[-1,1]", f"{FP8} a_block=[1,128] b_block=[128,128] d=float32"),
     *(f"{FP8} a_scale=float32 out_scale=float32 d=float8_e4m3fn", f"{FP8} b=int4 d=float16 alpha=0.0625"),
@@ -38,8 +38,7 @@ def random_spec(family, rng):
     k = min(LONGEST_K, round(2 ** rng.uniform(0, 16.5)))
     side = min(512, max(16, 2**19 // k))
     m, n = (round(side ** rng.random()) for _ in range(2))
-    if rng.random() < 0.7:
-        n, k = -(-n // 16) * 16, -(-k // 16) * 16
+    n, k = (-(-n // 16) * 16, -(-k // 16) * 16) if rng.random() < 0.7 else (n | 1, (k - 1) | 1)
     if "int4" in family:  # as in a model, a few sets of weights meet many batch sizes
         n, k = rng.choice([(16, LONGEST_K), (72, 4096), (512, 384), (37, 1001)])
     return GemmSpec.parse(f"m={m} n={n} k={k} {family}")

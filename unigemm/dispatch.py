@@ -8,12 +8,13 @@ from unigemm.errors import BackendError, InvalidProblem, OutOfMemory, Unsupporte
 from unigemm.execution import Runner, run_step
 from unigemm.hookspec import Refusal, Step
 from unigemm.layout import ArraySpec, OperandSpec, verbatim
-from unigemm.lowering.search import Search, search
+from unigemm.lowering.search import Search, search, step_kinds
 from unigemm.plugins import registry, transforms_for
 from unigemm.problem import GemmProblem
 from unigemm.random_problems import random_problem
 from unigemm.spec import C, D
-from unigemm.trust import Record, record_for
+from unigemm.trust import Record, algo_name, record_for
+from unigemm.tuning.lookup import tuned_route
 from unigemm.validation import Form
 from unigemm.verification.check import check
 from unigemm.verification.report import Verification
@@ -30,29 +31,28 @@ class Choice(NamedTuple):
     steps: tuple[str, ...]
     scratch_bytes: int
     runner: Runner
+    tuned: bool = False
 
     @property
     def identity(self) -> tuple[str, str, Hashable]:
-        """What a verification vouches for. A step's sizes may change within a class."""
-        return self.backend, self.kernel, tuple("".join(filter(str.isalpha, step)) for step in self.steps)
+        """What a verification vouches for."""
+        return self.backend, self.kernel, step_kinds(self.steps)
 
 
 class Dispatcher:
     """Serves the problems of one form under one set of options."""
 
-    def __init__(self, form: Form, backend: str | None, algo: str | None, verify: object, tolerances: Any) -> None:
+    def __init__(self, form: Form, backend: str | None, algo: Any, verify: object, tolerances: Any) -> None:
         if not (verify is True or verify is False or (isinstance(verify, str) and verify == "first")):
             raise InvalidProblem(f'verify is {verify!r}; use "first", True or False')
-        if backend is not None and backend not in registry().backends:
-            broken = "".join(f"; {name}: {why}" for name, why in registry().broken.items())
-            raise InvalidProblem(f"backend is {backend!r}; use one of {', '.join(registry().backends)}{broken}")
-        if not (algo is None or isinstance(algo, str)):
-            raise InvalidProblem(f"algo is {algo!r}; give the name of a kernel that unigemm.explain lists")
+        registry().check_backend(backend)
+        algo = None if algo is None else algo_name(algo)
         self.form, self.backend, self.algo, self.verify = form, backend, algo, verify
         self.pinned = backend is not None or algo is not None
         self._most_scratch = math.inf
         self.allowed: Allowance = allowance(tolerances, form.spec.d.dtype)
         self.record: Record = record_for(form.spec, form.device, self.allowed)
+        self.record.forms.add(form)
         # Where `run` looks for a kernel that it may launch without more ado.
         self.shortcut = (backend, algo, verify) if tolerances is None and verify is not True else None
 
@@ -66,26 +66,30 @@ class Dispatcher:
         return choice
 
     def _may_use(self, backend: str, kernel: str) -> bool:
-        return self.algo in (None, kernel) and (self.pinned or self.record.usable(backend, kernel))
+        return self.backend in (None, backend) and (self.pinned or self.record.usable(backend, kernel))
 
     def _build(self) -> Choice | None:
         form = self.form
         if not form.spec.d.size:
             nothing = Runner("an empty product", Step(lambda pointers, stream: None), form.library, form.device)
             return Choice(self.backend or "none", self.algo or "empty result", (), 0, nothing)
-        found = search(form.spec, form.device, self.backend, self._may_use, self._most_scratch)
-        if found.best is None:
-            raise self._nothing_left(found)
-        backend, kernel = found.best.backend, found.best.offer.kernel
+        free_choice = self.algo is None and self._most_scratch == math.inf
+        route = tuned = tuned_route(form.spec, form.device, self._may_use) if free_choice else None
+        if route is None:
+            limits: dict[str, Any] = {"algo": self.algo, "most_scratch": self._most_scratch}
+            found = search(form.spec, form.device, self.backend, self._may_use, **limits)
+            if (route := found.best) is None:
+                raise self._nothing_left(found)
+        backend, kernel = route.backend, route.offer.kernel
         try:
-            step = found.best.build(form.device)
+            step = route.build(form.device)
         except OutOfMemory:
             raise
         except Exception as error:
             self._set_aside(backend, kernel, BackendError(f"it cannot be built: {error}"), error)
             return None
         runner = Runner(f"{backend}'s {kernel}", step, form.library, form.device)
-        return Choice(backend, kernel, found.best.steps, step.workspace_bytes, runner)
+        return Choice(backend, kernel, route.steps, step.workspace_bytes, runner, tuned is not None)
 
     def _nothing_left(self, found: Search) -> Exception:
         place = f"{self.form.spec} on {self.form.device}"
@@ -93,9 +97,10 @@ class Dispatcher:
             faults = "; ".join(f"{name}'s {kernel}: {why}" for (name, kernel), why in self.record.set_aside.items())
             self.record.set_aside.clear()  # the data may be at fault, so later problems get their own chance
             return VerificationError(f"no kernel is left for {place}; {faults}")
-        if self.algo is not None:
-            return Unsupported(f"algo {self.algo!r} is not offered for {place}; unigemm.explain lists those that are")
         answers = [f"{name}: {answer}" for name, answer in found.answers.items() if isinstance(answer, Refusal)]
+        if self.algo is not None:
+            reasons = "; ".join(["unigemm.explain lists those that are", *answers])
+            return Unsupported(f"algo {self.algo!r} is not offered for {place}; {reasons}")
         transforms = registry().transforms(self.form.device)
         answers += [str(transforms)] if isinstance(transforms, Refusal) else []
         if found.lacked_memory:
@@ -117,7 +122,6 @@ class Dispatcher:
         trusted = self.verify is False or not form.spec.d.size
         trusted |= self.verify == "first" and choice.identity in self.record.verified
         if trusted and self.shortcut:
-            self.record.forms.add(form)
             form.trusted[self.shortcut] = choice
         stream = form.stream()
         with form.device.current():
@@ -135,7 +139,7 @@ class Dispatcher:
                 if not choice.scratch_bytes:
                     raise
                 self._most_scratch, fault = choice.scratch_bytes // 2, None
-                del form.choices[self.backend, self.algo, self.allowed]
+                form.choices.pop((self.backend, self.algo, self.allowed), None)
             except BackendError as error:
                 fault = error
             else:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from unigemm.absent import AbsentDevice
 from unigemm.device import Device
 from unigemm.dtypes import FOUR_BIT
 from unigemm.errors import InvalidProblem
@@ -13,6 +14,7 @@ from unigemm.plugins import find_architecture, find_device, registry
 from unigemm.problem import GemmProblem
 from unigemm.spec import GemmSpec
 from unigemm.trust import record_for
+from unigemm.tuning.lookup import tuned_route
 from unigemm.verification.tolerances import allowance
 
 
@@ -26,13 +28,14 @@ class Answer:
     estimate_us: float | None  # rewrites included; None for a card that is absent or simulated
     refusal: str | None  # why it does not take the spec as it is
     offered: tuple[str, ...]  # all its kernels that do
+    tuned: bool = False  # whether `tune` found it to be the quickest
 
     def __str__(self) -> str:
         if self.kernel is None:
             return f"{self.backend}: refuses: {self.refusal}"
         way = "with rewrites" if self.steps else "natively"
         outlook = way if self.estimate_us is None else f"estimated at {self.estimate_us:,.1f} us"
-        lines = [f"{self.backend}: {self.kernel}, {outlook}"]
+        lines = [f"{self.backend}: {self.kernel}, {'as tuned' if self.tuned else outlook}"]
         lines += [f"    as given: {self.refusal}"] if self.refusal else []
         lines += [f"    rewrite: {step}" for step in self.steps]
         lines += [f"    also offers: {kernel}" for kernel in self.offered if kernel != self.kernel]
@@ -50,7 +53,7 @@ class Explanation:
 
     @property
     def chosen(self) -> Answer | None:
-        """The answer with the lowest estimate, if any backend can run the spec."""
+        """The answer that is tuned or has the lowest estimate, if any backend can run the spec."""
         return next((answer for answer in self.answers if answer.kernel), None)
 
     def to_dict(self) -> dict[str, Any]:
@@ -81,7 +84,7 @@ def explain(problem: GemmProblem | GemmSpec, *, device: str | None = None, arch:
     spec = _as_stored_on(spec, place)
     answers = [_answer(spec, place, backend) for backend in registry().backends]
     answers += [Answer(name, None, (), None, str(why), ()) for name, why in registry().broken.items()]
-    answers.sort(key=lambda answer: (answer.estimate_us is None, answer.estimate_us))
+    answers.sort(key=lambda answer: (not answer.tuned, answer.estimate_us is None, answer.estimate_us))
     if arch is not None or place.hardware.simulated:
         # The estimates have ranked the answers, and are no claim about a card that nobody measured.
         answers = [dataclasses.replace(answer, estimate_us=None) for answer in answers]
@@ -101,9 +104,12 @@ def _answer(spec: GemmSpec, device: Device, backend: str) -> Answer:
     if not spec.d.size:
         return Answer(backend, None, (), None, "the result is empty, so no kernel runs", ())
     record = record_for(spec, device, allowance(None, spec.d.dtype))
-    best, answers, _ = search(spec, device, backend, record.usable)
-    direct = answers[backend]
+    found = search(spec, device, backend, record.usable)
+    tuned = None
+    if not isinstance(device, AbsentDevice):
+        tuned = tuned_route(spec, device, lambda name, kernel: name == backend and record.usable(name, kernel))
+    best, direct = tuned or found.best, found.answers[backend]
     refusal, offered = (str(direct), ()) if isinstance(direct, Refusal) else (None, tuple(o.kernel for o in direct))
     if best is None:
         return Answer(backend, None, (), None, refusal or "its kernels have failed and are set aside", offered)
-    return Answer(backend, best.offer.kernel, best.steps, best.time_us, refusal, offered)
+    return Answer(backend, best.offer.kernel, best.steps, best.time_us, refusal, offered, tuned is not None)

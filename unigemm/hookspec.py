@@ -113,8 +113,12 @@ def unigemm_devices() -> Sequence[Device] | Refusal:
 
 
 @hookspec
-def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
-    """Kernels that take `spec` as it is, or why none does. Asked for each rewrite of a problem, so keep it quick."""
+def unigemm_offers(spec: GemmSpec, device: Device, algo: str | None) -> Sequence[Offer] | Refusal:
+    """Kernels that take `spec` as it is, or why none does. Asked for each rewrite of a problem, so keep it quick.
+
+    A plugin need not take `algo`, the name of the kernel that is wanted. One that has more kernels than it lists
+    offers that one, under that name.
+    """
     raise NotImplementedError
 
 

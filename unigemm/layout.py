@@ -10,6 +10,7 @@ Shape = tuple[int, ...]
 Block = tuple[int, int]
 
 FULL_ALIGNMENT = 16  # bytes; no kernel gains from more
+MOST_PITCH_BYTES = 1 << 31  # between rows or columns; vendor libraries count it in an int32
 WHOLE: Block = (-1, -1)
 
 # The packing of 4-bit weights that every backend can read. Each column of the [k, n] operand is a run of bytes,

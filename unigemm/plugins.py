@@ -42,16 +42,24 @@ class Registry:
         """The names of the plugins that offer kernels."""
         return sorted(hook.plugin_name for hook in self.manager.hook.unigemm_offers.get_hookimpls())
 
-    def offers(self, spec: GemmSpec, device: Device, backend: str | None = None) -> dict[str, list[Offer] | Refusal]:
+    def offers(
+        self, spec: GemmSpec, device: Device, backend: str | None = None, algo: str | None = None
+    ) -> dict[str, list[Offer] | Refusal]:
         """Each backend's answer, or that of `backend` alone."""
-        answers = self._ask("unigemm_offers", backend, spec=spec, device=device)
+        answers = self._ask("unigemm_offers", backend, spec=spec, device=device, algo=algo)
         return {name: answer if isinstance(answer, Refusal) else list(answer) for name, answer in answers.items()}
 
-    def availability(self, backend: str) -> Availability:
-        """What a backend says of itself, if it says anything."""
+    def check_backend(self, backend: object) -> None:
+        """Refuses a `backend=` argument that is neither None nor a backend's name."""
+        if backend is not None and backend not in self.backends:
+            broken = "".join(f"; {name}: {why}" for name, why in self.broken.items())
+            raise InvalidProblem(f"backend is {backend!r}; use one of {', '.join(self.backends)}{broken}")
+
+    def availability(self, backend: str, devices: list[Device] | None = None) -> Availability:
+        """What a backend says of itself on these devices, or on all, if it says anything."""
         tell = getattr(self.manager.get_plugin(backend), "availability", None)
         try:
-            return tell(self.devices()) if tell else Availability()
+            return tell(devices or self.devices()) if tell else Availability()
         except Exception as error:
             return Availability(missing=self._failure(backend, "availability", error))
 

@@ -1,12 +1,15 @@
 """run, matmul and plan."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from unigemm.dispatch import Choice, Dispatcher
 from unigemm.errors import InvalidProblem
 from unigemm.problem import GemmProblem
+from unigemm.recording import RECORDINGS, note_call
 from unigemm.spec import GemmSpec
+from unigemm.trust import algo_name
 from unigemm.validation import Form
 from unigemm.verification.check import as_problem
 
@@ -15,7 +18,7 @@ def run(
     problem: GemmProblem,
     *,
     backend: str | None = None,
-    algo: str | None = None,
+    algo: str | Mapping[str, Any] | None = None,
     verify: bool | str = "first",
     tolerances: Any = None,
     stream: Any = None,
@@ -25,6 +28,8 @@ def run(
     `backend` and `algo` pin a backend and a kernel. `verify="first"` checks a sample the first time that a kernel
     serves a class of problem, True checks every element at every call, and False never checks.
     """
+    if RECORDINGS:
+        note_call(as_problem(problem)._current().spec)
     try:
         problem = problem._current()
         choice = problem._form.trusted.get((backend, algo, verify))
@@ -44,7 +49,7 @@ def matmul(
     b: Any,
     *,
     backend: str | None = None,
-    algo: str | None = None,
+    algo: str | Mapping[str, Any] | None = None,
     verify: bool | str = "first",
     tolerances: Any = None,
     stream: Any = None,
@@ -97,7 +102,7 @@ class Plan:
         if problem._form.changed(problem._held, problem._pointers):
             problem = problem._current()
         choice = problem._form.trusted.get(self._direct)
-        if choice and stream is None:
+        if choice and stream is None and not RECORDINGS:
             return problem._launch(choice.runner)
         return run(problem, **(self._options if stream is None else self._options | {"stream": stream}))
 
@@ -126,6 +131,11 @@ class Plan:
         return self._choice().steps
 
     @property
+    def tuned(self) -> bool:
+        """Whether the kernel comes from the tuning cache."""
+        return self._choice().tuned
+
+    @property
     def scratch_bytes(self) -> int:
         """The device memory that each launch borrows."""
         return self._choice().scratch_bytes
@@ -139,10 +149,11 @@ def plan(
     problem: GemmProblem,
     *,
     backend: str | None = None,
-    algo: str | None = None,
+    algo: str | Mapping[str, Any] | None = None,
     verify: bool | str = "first",
     tolerances: Any = None,
     stream: Any = None,
 ) -> Plan:
     """Chooses and compiles a kernel, with the options of `run`. It writes to no array."""
-    return Plan(problem, backend=backend, algo=algo, verify=verify, tolerances=tolerances, stream=stream)
+    name = None if algo is None else algo_name(algo)
+    return Plan(problem, backend=backend, algo=name, verify=verify, tolerances=tolerances, stream=stream)

@@ -1,10 +1,11 @@
 """Which kernels have been verified, or set aside, for each class of problem."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 from unigemm.cache import BoundedCache
 from unigemm.device import Device
+from unigemm.errors import InvalidProblem
 from unigemm.layout import ArraySpec
 from unigemm.spec import GemmSpec
 from unigemm.validation import Form
@@ -17,7 +18,7 @@ class Record:
     def __init__(self) -> None:
         self.verified: set[tuple[str, str, Hashable]] = set()  # backend, kernel and rewrites
         self.set_aside: dict[tuple[str, str], str] = {}  # the reason, by backend and kernel
-        self.forms: weakref.WeakSet[Form] = weakref.WeakSet()  # those that launch a kernel without asking here
+        self.forms: weakref.WeakSet[Form] = weakref.WeakSet()  # those that remember a choice
 
     def usable(self, backend: str, kernel: str) -> bool:
         """Whether a kernel has not been set aside."""
@@ -43,9 +44,31 @@ def _array_class(array: ArraySpec) -> Hashable:
     return array.dtype, tuple(map(_bucket, array.shape)), strides, array.column_major, array.vectorizable
 
 
-def record_for(spec: GemmSpec, device: Device, allowed: Allowance) -> Record:
-    """The record of the class of `spec`: its sizes in power-of-two buckets, and its factors as 0, 1 or other."""
-    factors = tuple(factor if factor in (0, 1) else None for factor in (spec.alpha, spec.beta, spec.out_factor))
+def class_of(spec: GemmSpec) -> Hashable:
+    """`spec` with its sizes in power-of-two buckets, and its factors as 0, 1 or other."""
+    factors = tuple(float(x) if x in (0, 1) else None for x in (spec.alpha, spec.beta, spec.out_factor))
     arrays = tuple((role, _array_class(array)) for role, array in spec.arrays.items())
-    key = device, allowed, arrays, factors, spec.a_block, spec.b_block, spec.packing, spec.activation, spec.precision
+    return arrays, factors, spec.a_block, spec.b_block, spec.packing, spec.activation, spec.precision
+
+
+def record_for(spec: GemmSpec, device: Device, allowed: Allowance) -> Record:
+    """The record of the class of `spec`."""
+    key = device, allowed, class_of(spec)
     return RECORDS.get(key) or RECORDS.add(key, Record())
+
+
+def forget_choices() -> None:
+    """Has every problem and plan choose its kernel again."""
+    for record in list(RECORDS.values()):
+        for form in list(record.forms):
+            form.trusted.clear()
+            form.choices.clear()
+
+
+def algo_name(algo: object) -> str:
+    """An `algo=` argument as a kernel's name. A mapping stands for its `name=value` words."""
+    if isinstance(algo, Mapping):
+        return " ".join(f"{name}={value}" for name, value in algo.items())
+    if not isinstance(algo, str):
+        raise InvalidProblem(f"algo is {algo!r}; give the name of a kernel that unigemm.explain or unigemm.tune lists")
+    return algo

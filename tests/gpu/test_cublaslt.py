@@ -101,3 +101,53 @@ def test_every_fused_relu_keeps_nan(gpu, dtype):
                 assert np.isnan(host(unigemm.run(problem, algo=kernel, verify=False))[-1]).all(), (problem, kernel)
                 tried += 1
     assert tried
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float32"])
+def test_no_split_of_k_loses_a_term(gpu, dtype):
+    """Only the last 16 terms are not 0, and every candidate must find them at every k."""
+    longest = 1 << 16
+    a = np.zeros((8, longest))
+    a[:, -16:] = 1
+    a, b = gpu.array(a, dtype), gpu.array(np.ones((16, longest)), dtype)
+    for k in [49936, 53776, 58896, *range(1040, longest, 16 * 20)]:
+        problem = unigemm.GemmProblem(a[:, -k:], b[:, -k:].T, out_dtype="float32" if dtype == "float32" else "bfloat16")
+        (answer,) = [answer for answer in unigemm.explain(problem).answers if answer.backend == "cublaslt"]
+        for kernel in answer.offered[:3]:
+            assert (host(unigemm.run(problem, algo=kernel, verify=False)) == 16).all(), (k, kernel)
+
+
+@pytest.mark.parametrize(
+    "algo", ["id=10 tile=16x16 splitk=256 reduction=inplace", {"id": 10, "tile": 5, "reduction": 1, "splitk": 256}]
+)
+def test_a_preset_runs(gpu, algo):
+    problem = gpu.random(GemmSpec(4, 4, 4096, a="float64"))
+    plan = unigemm.plan(problem, algo=algo, verify=True)
+    assert (plan.backend, plan.steps, "splitk=256" in plan.kernel) == ("cublaslt", (), True)
+    assert_right(problem, plan())
+
+
+@pytest.mark.parametrize(
+    ("text", "algo", "message"),
+    [
+        ("m=64 n=64 k=4096 a=float64", "id=9999", "it rejects id=9999"),
+        ("m=64 n=64 k=4096 a=float64", "id=10 tile=3x3", "named by id=N"),
+        ("m=64 n=64 k=4096 a=float64", "id=10 tile=16x16 colour=red", "named by id=N"),
+        ("m=1024 n=1024 k=4096 a=float64", "id=10 tile=16x16 splitk=64 reduction=compute", "bytes of workspace"),
+        ("m=64 n=64 k=1027 a=float64", "id=10 tile=16x16 splitk=4 reduction=compute", "may lose the last terms"),
+    ],
+)
+def test_an_invalid_pin_is_an_error(gpu, text, algo, message):
+    with pytest.raises(unigemm.Unsupported, match=message):
+        unigemm.run(gpu.random(GemmSpec.parse(text)), algo=algo)
+
+
+def test_thorough_tuning_goes_beyond_the_heuristic(gpu, monkeypatch, tmp_path):
+    monkeypatch.setenv("UNIGEMM_CACHE_DIR", str(tmp_path))
+    problem = gpu.random(GemmSpec(128, 1024, 4096, a="bfloat16"))
+    tuning = unigemm.tune(problem, backend="cublaslt", thorough=True, seconds=3)
+    assert len([candidate for candidate in tuning.candidates if candidate.time_us]) > 16
+    assert [str(candidate) for candidate in tuning.candidates if candidate.rejected] == []
+    plan = unigemm.plan(problem)
+    assert (plan.kernel, plan.tuned) == (tuning.best.kernel, True)
+    assert_right(problem, plan())

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from unigemm.conformance.catalogue import Case
-from unigemm.conformance.guards import GuardedResult, input_checksums
 from unigemm.conformance.problems import literal_array, make_problem
 from unigemm.conformance.results import FAILED, LOWERED, NATIVE, NOT_RUN, UNSUPPORTED, Cell
 from unigemm.device import Device
 from unigemm.errors import InvalidProblem, OutOfMemory, Unsupported
+from unigemm.guards import GuardedResult, input_checksums
 from unigemm.hookspec import Refusal
 from unigemm.lowering.search import search
 from unigemm.plugins import registry
@@ -80,8 +80,9 @@ def _product(case: Case, request: Request) -> Cell:
     launched = problem.replace(out=guarded.array, **({"c": guarded.array} if case.in_place else {}))
     first = request.plan(launched)
     kernels = [first.kernel]
-    if request.all_algos and spec.d.size and (route := search(launched.spec, request.device, request.backend).best):
-        kernels += [offer.kernel for offer in route.rivals if offer.kernel != first.kernel]
+    if request.all_algos and spec.d.size:
+        routes = search(launched.spec, request.device, request.backend).routes
+        kernels = list(dict.fromkeys(kernels + [route.offer.kernel for route in routes if route.steps == first.steps]))
 
     def launch(kernel: str) -> None:
         guarded.poison(problem._pointers[C] if case.in_place else None)
@@ -91,11 +92,9 @@ def _product(case: Case, request: Request) -> Cell:
     for kernel in kernels:
         try:
             launch(kernel)
-            if (offset := guarded.stray_write()) is not None:
-                raise Fault(f"it wrote outside the result, {offset} bytes from its first element")
-            if spec.d.size > _MOST_COMPARED and (count := guarded.unwritten()):
-                raise Fault(f"{count:,} of {spec.d.size:,} elements are unwritten")
-            if wrong := _wrong_values(case, problem, guarded.array, guarded.pointer):
+            if wrong := guarded.fault(scan=spec.d.size > _MOST_COMPARED) or _wrong_values(
+                case, problem, guarded.array, guarded.pointer
+            ):
                 raise Fault(wrong)
             # Reading large inputs takes longer than all else, so they are read only after the last kernel.
             after = before if case.large and kernel != kernels[-1] else input_checksums(problem)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from unigemm import blas
 from unigemm.device import Hardware
 from unigemm.dtypes import FOUR_BIT, FP8, WIDE_FLOATS, holds
-from unigemm.layout import FULL_ALIGNMENT, PORTABLE, WHOLE, ArraySpec, Shape, grid_shape, round_up
+from unigemm.layout import FULL_ALIGNMENT, MOST_PITCH_BYTES, PORTABLE, WHOLE, ArraySpec, Shape, grid_shape, round_up
 from unigemm.lowering.batches import has_one_batch_stride
 from unigemm.spec import GemmSpec
 
@@ -104,7 +104,7 @@ def defer_epilogue(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
 def _is_tidy(array: ArraySpec, shape: Shape, column_major: bool) -> bool:
     lines = array.T if column_major else array
     (count, length), (pitch, step) = lines.shape[-2:], lines.strides[-2:]
-    contiguous = (step == 1 or length <= 1) and (pitch >= length or count == 1)
+    contiguous = (step == 1 or length <= 1) and (length <= pitch < MOST_PITCH_BYTES // array.itemsize or count == 1)
     return array.shape == shape and contiguous and lines.vectorizable and has_one_batch_stride(array)
 
 

@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,9 +23,9 @@ class Route(NamedTuple):
 
     backend: str
     offer: Offer
+    spec: GemmSpec  # that the kernel gets
     stages: Stages
     folded: bool
-    rivals: Sequence[Offer]  # all that its backend offers after the same rewrites
 
     @property
     def time_us(self) -> float:
@@ -43,12 +44,21 @@ class Route(NamedTuple):
             return self.stages.assemble(kernel, lambda: transforms_for(device))
 
 
+def step_kinds(steps: Sequence[str]) -> tuple[str, ...]:
+    """The steps without their sizes, which change within a class of problem."""
+    return tuple(re.sub(r"\d+x\d+", "", step) for step in steps)
+
+
 class Search(NamedTuple):
     """What a search found."""
 
-    best: Route | None
+    routes: list[Route]  # that it came across, in the order of their estimates
     answers: dict[str, list[Offer] | Refusal]  # of each backend, to the spec as it is
     lacked_memory: bool  # whether a route was passed over for the scratch memory that it needs
+
+    @property
+    def best(self) -> Route | None:
+        return self.routes[0] if self.routes else None
 
 
 def search(
@@ -56,41 +66,44 @@ def search(
     device: Device,
     backend: str | None = None,
     allowed: Callable[[str, str], bool] | None = None,
+    *,
+    algo: str | None = None,
+    steps: tuple[str, ...] | None = None,
     most_scratch: float = math.inf,
+    slack: float = 1.0,
 ) -> Search:
-    """The route of the lowest estimate, among the (backend, kernel) pairs that are `allowed`.
+    """The routes of the lowest estimates, among the (backend, kernel) pairs that are `allowed`.
 
-    Rewrites are tried in the order of their floors, and only while a floor is below the best estimate.
+    `algo` asks for one kernel, and `steps` for one set of `step_kinds`. Rewrites are tried in the order of their
+    floors, and only while a floor is below `slack` times the best estimate.
     """
     source = merged = merge_batch_axes(spec)
     while (folded := fold_batch(source)) is not source:
         source = folded
     plugins, hardware = registry(), device.hardware
-    most_scratch = min(most_scratch, hardware.memory_bytes - sum(array.nbytes for array in spec.arrays.values()))
-    best: Route | None = None
-    first_answers, lacked_memory = None, False
+    room = max(0, min(most_scratch, hardware.memory_bytes - sum(array.nbytes for array in spec.arrays.values())))
+    routes: list[Route] = []
+    best_us, first_answers, lacked_memory = math.inf, None, False
     order, root = itertools.count(), Lowered(source)
     queue, seen = [(0.0, next(order), 0, root, Stages(source, root, device))], {root}
     with device.current():
-        while queue and (best is None or queue[0][0] < best.time_us):
+        while queue and queue[0][0] < slack * best_us:
             _, _, position, lowered, stages = heapq.heappop(queue)
-            answers = plugins.offers(merge_batch_axes(lowered.spec), device, backend)
+            asked = merge_batch_axes(lowered.spec)
+            answers = plugins.offers(asked, device, backend, algo)
             first_answers = answers if first_answers is None else first_answers
             for name, offers in sorted(answers.items()):
-                if isinstance(offers, Refusal):
-                    continue
-                for offer in offers:
-                    route = Route(name, offer, stages, source is not merged, offers)
-                    if offer.workspace_bytes + sum(stages.scratch.values()) > max(0, most_scratch):
+                for offer in () if isinstance(offers, Refusal) else offers:
+                    route = Route(name, offer, asked, stages, source is not merged)
+                    wanted = algo in (None, offer.kernel) and (steps is None or steps == step_kinds(route.steps))
+                    if offer.workspace_bytes + sum(stages.scratch.values()) > room:
                         lacked_memory = True
-                    elif (best is None or route.time_us < best.time_us) and (
-                        not allowed or allowed(name, offer.kernel)
-                    ):
-                        best = route
+                    elif wanted and (not allowed or allowed(name, offer.kernel)):
+                        routes.append(route)
+                        best_us = min(best_us, route.time_us)
             # One more transform cannot pay if the best is already this close to the floor.
-            if best and best.time_us <= stages.time_us + hardware.ideal_us(lowered.spec) + 3 * _LEAST_LAUNCH_US:
-                continue
-            if isinstance(plugins.transforms(device), Refusal):
+            settled = slack * best_us <= stages.time_us + hardware.ideal_us(lowered.spec) + 3 * _LEAST_LAUNCH_US
+            if settled or isinstance(plugins.transforms(device), Refusal):
                 continue
             for later, rewrite in enumerate(REWRITES[position:], position + 1):
                 for child in rewrite(lowered, hardware):
@@ -99,4 +112,4 @@ def search(
                         needed = Stages(source, child, device)
                         floor = needed.time_us + hardware.ideal_us(child.spec) + _LEAST_LAUNCH_US
                         heapq.heappush(queue, (floor, next(order), later, child, needed))
-    return Search(best, first_answers or {}, lacked_memory)
+    return Search(sorted(routes, key=lambda route: route.time_us), first_answers or {}, lacked_memory)

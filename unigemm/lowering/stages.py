@@ -1,5 +1,6 @@
 """The transforms that lead from a spec to its lowered form and back, and the program that runs them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from operator import methodcaller
 from typing import NamedTuple
@@ -57,7 +58,7 @@ class Stages:
                 self._convert(role, _cut(target, target))
         self.kernel_buffers = [f"new {role}" if role in targets else self._inputs[role] for role in ROLES]
 
-    @property
+    @functools.cached_property
     def time_us(self) -> float:
         """An estimate for all the transforms."""
         rate = self._device.hardware.bytes_per_us * _COPY_EFFICIENCY

@@ -31,11 +31,13 @@ def check(
     Without `explain`, no cause is sought for a result that is only suspect.
     """
     device = form.device
+    if not spec.d.size:
+        return Verification("passed", None, 0, 0, 0, 0.0)
     weights = in_portable_packing(Stored(spec.right, (), pointers[B:C], form.library, device))
     pointers = [*pointers[:B], *weights.pointers, *pointers[C:]]
     with device.current():
         fetch = fetcher(device, idle_stream(form.library, device, "verify a result"))
-        tiles = sampled_tiles(spec) if sampled and spec.d.size else all_tiles(spec)
+        tiles = sampled_tiles(spec) if sampled else all_tiles(spec)
         return compare(Reader(spec, pointers, fetch), tiles, allowed, gpu=device is not HOST, explain=explain)
 
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,13 @@ from unigemm.device import Device
 from unigemm.dtypes import FP8
 from unigemm.hookspec import Launch
 from unigemm.spec import WORKSPACE
-from unigemm_cublaslt.support import relu_keeps_nan, uses_tf32
+from unigemm_cublaslt.algorithms import Algorithm, Settings, enumerate_settings, parse_settings
+from unigemm_cublaslt.faults import fault_of, loses_tail
+from unigemm_cublaslt.support import uses_tf32
 
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA advises from Hopper on
 _CANDIDATES = 8
+_MOST_IDS = 128
 
 _DATA_TYPES = {
     "float32": 0,
@@ -35,27 +38,6 @@ _COMPUTE_TYPES = {"float32": 68, "float64": 70, "int32": 72}
 _COMPUTE_TF32 = 77
 _SCALE_MODES = {"vector": "OUTER_VEC_32F", "1x128": "VEC128_32F", "128x128": "BLK128x128_32F"}
 _ACTIVATIONS = {"relu": "RELU", "gelu_tanh": "GELU"}
-# The parts of an algorithm's name, after its id. Those that are 0 are left out.
-_CONFIGURATION = {
-    "stages": "STAGES_ID",
-    "splitk": "SPLITK_NUM",
-    "reduction": "REDUCTION_SCHEME",
-    "swizzle": "CTA_SWIZZLING",
-    "option": "CUSTOM_OPTION",
-    "inner": "INNER_SHAPE_ID",
-    "cluster": "CLUSTER_SHAPE_ID",
-}
-_TILE_NAMES = {tile.value: tile.name.removeprefix("TILE_") for tile in lt.MatmulTile}
-
-
-class _Heuristic(ctypes.Structure):
-    _fields_ = (
-        ("algorithm", ctypes.c_uint64 * 8),
-        ("workspace_bytes", ctypes.c_size_t),
-        ("state", ctypes.c_int),
-        ("waves", ctypes.c_float),
-        ("reserved", ctypes.c_int * 4),
-    )
 
 
 @functools.cache
@@ -74,23 +56,6 @@ def _set(kind: str, attributes: Any, target: int, **values: int) -> None:
 _set_operation = functools.partial(_set, "matmul_desc", lt.MatmulDescAttribute)
 _set_layout = functools.partial(_set, "matrix_layout", lt.MatrixLayoutAttribute)
 _set_preference = functools.partial(_set, "matmul_preference", lt.MatmulPreferenceAttribute)
-
-
-@functools.lru_cache(1024)
-def _algorithm_name(algorithm: bytes) -> str:
-    held = ctypes.create_string_buffer(algorithm)
-
-    def read(name: str) -> int:
-        attribute = lt.MatmulAlgoConfigAttribute[name]
-        value, written = np.zeros(1, lt.get_matmul_algo_config_attribute_dtype(attribute)), ctypes.c_size_t()
-        where = value.ctypes.data, value.nbytes, ctypes.addressof(written)
-        lt.matmul_algo_config_get_attribute(ctypes.addressof(held), attribute, *where)
-        return int(value[0])
-
-    tile = read("TILE_ID")
-    parts = {"id": read("ID"), "tile": tile and _TILE_NAMES.get(tile, tile)}
-    parts |= {label: read(name) for label, name in _CONFIGURATION.items()}
-    return " ".join(f"{label}={value}" for label, value in parts.items() if value or label == "id")
 
 
 class Matmul:
@@ -144,8 +109,9 @@ class Matmul:
             c = c._replace(dtype=call.bias.dtype if call.bias else "bfloat16")
         self._matrices = call.a, call.b, c, call.d
         self._layouts = [self._layout(matrix) for matrix in self._matrices]
+        self._types = compute, _DATA_TYPES[spec.accumulator], *(_DATA_TYPES[matrix.dtype] for matrix in self._matrices)
 
-    def _heuristics(self) -> Sequence[_Heuristic]:
+    def _heuristics(self) -> Sequence[Algorithm]:
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
         # Partial sums of a split k are never rounded to a narrow result type.
         schemes = (
@@ -155,33 +121,78 @@ class Matmul:
             f"MIN_ALIGNMENT_{name}_BYTES": m.alignment for name, m in zip("ABCD", self._matrices, strict=True)
         }
         _set_preference(preference, MAX_WORKSPACE_BYTES=_WORKSPACE_BYTES, REDUCTION_SCHEME_MASK=schemes, **alignments)
-        results, count = (_Heuristic * _CANDIDATES)(), ctypes.c_int()
+        results, count = (Algorithm * _CANDIDATES)(), ctypes.c_int()
         where = ctypes.addressof(results), ctypes.addressof(count)
         lt.matmul_algo_get_heuristic(self._handle, self._operation, *self._layouts, preference, _CANDIDATES, *where)
-        return [result for result in results[: count.value] if not result.state]
+        found = [result for result in results[: count.value] if not result.state]
+        for algorithm in found:
+            # Fewer parts need less workspace, and run as fast as the split that was proposed.
+            while (settings := algorithm.settings).splitk > 2 and loses_tail(self._spec.k, settings.splitk):
+                algorithm.configure(settings._replace(splitk=settings.splitk - 1))
+        return found
 
-    def offers(self, time_us: float) -> list[Offer] | Refusal:
-        """The heuristic's candidates, in its order."""
+    def _fault(self, settings: Settings) -> str | None:
+        return fault_of(self._spec, self._call, self._arch, settings.id, settings.splitk, settings.reduction)
+
+    def _fresh(self, algorithm_id: int) -> Algorithm:
+        algorithm = Algorithm()
+        lt.matmul_algo_init(self._handle, *self._types, algorithm_id, ctypes.addressof(algorithm))
+        return algorithm
+
+    def _preset(self, settings: Settings) -> Algorithm | Refusal:
+        """The algorithm with these settings, if it can serve the call."""
+        if fault := self._fault(settings):
+            return Refusal(fault)
+        try:
+            algorithm, checked = self._fresh(settings.id), Algorithm()
+            algorithm.configure(settings)
+            where = ctypes.addressof(algorithm), ctypes.addressof(checked)
+            lt.matmul_algo_check(self._handle, self._operation, *self._layouts, *where)
+            needs = [algorithm.capability(f"MIN_ALIGNMENT_{name}_BYTES")[0] for name in "ABCD"]
+        except lt.cuBLASLtError as error:
+            return Refusal(f"it rejects {settings} for this problem ({error})")
+        for matrix, need in zip(self._matrices, needs, strict=True):  # the check above does not see the pointers
+            if (matrix.alignment | matrix.batch_bytes) % max(1, need):
+                return Refusal(f"{settings} needs arrays that are aligned to {need} bytes")
+        if checked.workspace_bytes > _WORKSPACE_BYTES:
+            return Refusal(
+                f"{settings} needs {checked.workspace_bytes:,} bytes of workspace, over {_WORKSPACE_BYTES:,}"
+            )
+        algorithm.workspace_bytes = checked.workspace_bytes
+        return algorithm
+
+    def _offer(self, name: str, algorithm: Algorithm, time_us: float) -> Offer:
+        return Offer(name, time_us, functools.partial(self._launcher, algorithm), algorithm.workspace_bytes)
+
+    def offers(self, time_us: float, algo: str | None) -> list[Offer] | Refusal:
+        """The heuristic's candidates in its order, or only the algorithm that `algo` names."""
+        pinned = None if algo is None else parse_settings(algo)
+        if isinstance(pinned, Refusal):
+            return pinned
         try:
             self._describe()
             found = self._heuristics()
         except (lt.cuBLASLtError, OverflowError) as error:
             return Refusal(f"it has no algorithm for this layout and these types ({error})")
-        offers = [
-            Offer(
-                _algorithm_name(bytes(result.algorithm)),
-                time_us * (1 + rank / 100),
-                functools.partial(self._launcher, result),
-                result.workspace_bytes,
-            )
-            for rank, result in enumerate(found)
-        ]
-        if offers and self._call.activation == "relu":
-            offers = [offer for offer in offers if relu_keeps_nan(self._arch, offer.kernel)]
-            return offers or Refusal("its ReLU may turn NaN into 0 in the kernels for this layout")
-        return offers or Refusal("it has no algorithm for this layout and these types")
+        sound = [algorithm for algorithm in found if not self._fault(algorithm.settings)]
+        if algo and pinned:
+            chosen = next((algorithm for algorithm in sound if algorithm.settings == pinned), None)
+            chosen_or_refused = self._preset(pinned) if chosen is None else chosen
+            if isinstance(chosen_or_refused, Refusal):
+                return chosen_or_refused
+            return [self._offer(algo, chosen_or_refused, time_us)]
+        if not sound:
+            return Refusal(next(filter(None, (self._fault(x.settings) for x in found)), "it has no algorithm for this"))
+        return [self._offer(str(x.settings), x, time_us * (1 + rank / 100)) for rank, x in enumerate(sound)]
 
-    def _launcher(self, chosen: _Heuristic) -> Launch:
+    def all_algorithms(self) -> Iterator[str | None]:
+        """The names of the algorithms that can serve the call, the likeliest first. None stands for a miss."""
+        self._describe()
+        ids = lt.matmul_algo_get_ids(self._handle, *self._types, _MOST_IDS)
+        for settings in enumerate_settings(self._heuristics(), [self._fresh(int(number)) for number in ids]):
+            yield None if isinstance(self._preset(settings), Refusal) else str(settings)
+
+    def _launcher(self, chosen: Algorithm) -> Launch:
         call, handle, operation, lock = self._call, self._handle, self._operation, self._lock
         a_layout, b_layout, c_layout, d_layout = self._layouts
         a, b, c, d = (matrix.slot for matrix in self._matrices)

@@ -1,7 +1,7 @@
 """The plugin that offers cuBLASLt's kernels."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -28,7 +28,7 @@ def _library_version() -> str | Refusal:
 
 
 @hookimpl
-def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
+def unigemm_offers(spec: GemmSpec, device: Device, algo: str | None) -> Sequence[Offer] | Refusal:
     if device.kind != "cuda":
         return Refusal("it runs only on NVIDIA GPUs")
     if not isinstance(device, AbsentDevice) and isinstance(loaded := _library_version(), Refusal):
@@ -43,7 +43,14 @@ def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
         return expected_refusal(call, device.hardware.arch) or [device.library_offer(time_us)]
     from unigemm_cublaslt.matmul import Matmul
 
-    return Matmul(spec, call, device).offers(time_us)
+    return Matmul(spec, call, device).offers(time_us, algo)
+
+
+def all_algorithms(spec: GemmSpec, device: Device) -> Iterator[str | None]:
+    from unigemm_cublaslt.matmul import Matmul
+
+    call = blas_call(spec)
+    return iter(()) if isinstance(call, Refusal) else Matmul(spec, call, device).all_algorithms()
 
 
 def availability(devices: Sequence[Device]) -> Availability:

@@ -4,13 +4,11 @@ from unigemm import GemmSpec, Refusal
 from unigemm.blas import BlasCall
 from unigemm.device import Hardware
 from unigemm.dtypes import DTYPES, FP8, WIDE_FLOATS
-from unigemm.layout import FULL_ALIGNMENT
+from unigemm.layout import FULL_ALIGNMENT, MOST_PITCH_BYTES
 
 _LAUNCH_US = 3.0
 # How much longer than the floor, as measured on an H100.
 _SLOWDOWN = {"unaligned": 4.0, "vector": 1.35, "1x128": 1.5, "128x128": 1.5}
-# Algorithm ids, by architecture. tests/gpu/test_cublaslt.py tries each candidate that is offered.
-_RELU_KEEPS_NAN = {"sm_90": {66}}
 _TF32_SHARE = 0.5  # of the float16 rate
 
 
@@ -18,6 +16,8 @@ def refusal(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> Refusal | Non
     """Why cuBLASLt must not be asked for `call`, if there is a reason."""
     a, b, d = spec.a.dtype, spec.b.dtype, spec.d.dtype
     added = {array.dtype for array in (spec.c, spec.bias) if array}
+    if any(m.ld * DTYPES[m.dtype].numpy.itemsize >= MOST_PITCH_BYTES for m in (call.a, call.b, call.c, call.d) if m):
+        return Refusal("its kernels read out of bounds when rows or columns are 2 GiB apart")
     if spec.activation == "silu":
         return Refusal("it has no silu epilogue")
     if a in FP8 or b in FP8:
@@ -44,11 +44,6 @@ def refusal(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> Refusal | Non
     if spec.activation == "gelu_tanh" and d == "float64":
         return Refusal("its GELU is right to only ten digits")
     return None
-
-
-def relu_keeps_nan(arch: str, kernel: str) -> bool:
-    """Whether a kernel is known to give NaN for the ReLU of NaN. Some give 0, which would hide a fault upstream."""
-    return int(kernel.split()[0].removeprefix("id=")) in _RELU_KEEPS_NAN.get(arch, ())
 
 
 def uses_tf32(spec: GemmSpec) -> bool:

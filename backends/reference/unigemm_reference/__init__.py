@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from unigemm import GemmSpec, Offer, Refusal, hookimpl
-from unigemm.device import Device
+from unigemm.device import HOST, Device
 from unigemm.hookspec import Availability, Transforms
 from unigemm_reference.product import Product
 from unigemm_reference.transforms import HostTransforms
@@ -27,4 +27,4 @@ def unigemm_transforms(device: Device) -> Transforms | Refusal:
 
 
 def availability(devices: Sequence[Device]) -> Availability:
-    return Availability({"numpy": np.__version__})
+    return Availability({"numpy": np.__version__}, None if HOST in devices else _CPU_ONLY)

@@ -1,9 +1,11 @@
 """The plugin that offers our kernels and transforms. Triton is imported only when one of them is built."""
 
 import functools
+import zlib
 from collections.abc import Sequence
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 
 from unigemm import GemmSpec, Offer, Refusal, hookimpl
 from unigemm.absent import AbsentDevice
@@ -55,4 +57,8 @@ def availability(devices: Sequence[Device]) -> Availability:
     if not find_spec("triton"):
         return Availability(missing=_NO_TRITON)
     usable = any(_refusal(device) is None for device in devices)
-    return Availability({"triton": version("triton")}, None if usable else Refusal("there is no GPU"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    kernels = f"{zlib.crc32(b''.join(path.read_bytes() for path in sources)):08x}"
+    return Availability(
+        {"triton": version("triton"), "kernels": kernels}, None if usable else Refusal("there is no GPU")
+    )

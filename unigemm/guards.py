@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from unigemm.arrays import describe
+from unigemm.arrays.library import Library
 from unigemm.device import Device
 from unigemm.dtypes import DTYPES
 from unigemm.host_memory import download, fetcher, host_view
@@ -48,13 +49,14 @@ def input_checksums(problem: GemmProblem) -> dict[str, list[int]]:
 class GuardedResult:
     """An `out` of a given layout, in memory that reaches beyond it on both sides. All work is on the default stream."""
 
-    def __init__(self, layout: ArraySpec, device: Device) -> None:
+    def __init__(self, layout: ArraySpec, device: Device, library: Library | None = None) -> None:
+        library = library or device.library
         self.layout, self.device, self.byte = layout, device, _poison(layout.dtype)
         low, high = layout.span
         self.offset = _GUARD_BYTES - low + (low + layout.alignment) % FULL_ALIGNMENT
         self.nbytes = round_up(self.offset + high + _GUARD_BYTES, FULL_ALIGNMENT)
-        memory, self.start = device.library.allocate("uint8", (self.nbytes,), device, "the guarded result")
-        self.array: Any = device.library.view(memory, layout, self.offset)
+        memory, self.start = library.allocate("uint8", (self.nbytes,), device, "the guarded result")
+        self.array: Any = library.view(memory, layout, self.offset)
         self.pointer = self.start + self.offset
 
     def poison(self, c_pointer: int | None = None) -> None:
@@ -72,7 +74,17 @@ class GuardedResult:
     def checksum(self) -> list[int]:
         return _checksum(self.device, self.start, self.nbytes)
 
-    def stray_write(self) -> int | None:
+    def fault(self, *, scan: bool = True) -> str | None:
+        """A write outside the result, or with `scan` elements that were not written. No NaN may be due in them."""
+        if (offset := self._stray_write()) is not None:
+            return f"it wrote outside the result, {offset} bytes from its first element"
+        low, high = self.layout.span
+        # A narrow integer can equal the poison by right.
+        if scan and high - low == self.layout.nbytes and self.layout.dtype != "int8" and (count := self._unwritten()):
+            return f"{count:,} of {self.layout.size:,} elements are unwritten"
+        return None
+
+    def _stray_write(self) -> int | None:
         """The offset from the result's first element of the first byte that was written but is not the result's."""
         low, high = self.layout.span
         gapless = high - low == self.layout.nbytes
@@ -86,7 +98,7 @@ class GuardedResult:
                 return start + int(changed[0]) - self.offset
         return None
 
-    def unwritten(self) -> int:
+    def _unwritten(self) -> int:
         """How many elements of a gapless result still hold poison."""
         chunks = _chunks(self.device, self.pointer + self.layout.span[0], self.layout.nbytes)
         return sum(int(np.count_nonzero(self._bits(chunk) == self._poisoned_element())) for chunk in chunks)

@@ -1,0 +1,18 @@
+"""Turns what tuning remembered into a route."""
+
+from collections.abc import Callable
+
+from unigemm.device import Device
+from unigemm.lowering.search import Route, search, step_kinds
+from unigemm.spec import GemmSpec
+from unigemm.tuning import store
+
+
+def tuned_route(spec: GemmSpec, device: Device, allowed: Callable[[str, str], bool]) -> Route | None:
+    """The route that won for this class of problem, if there is one and it also takes this spec."""
+    winner = store.find(spec, device)
+    if winner is None or not allowed(winner.backend, winner.kernel):
+        return None
+    if not winner.changed and winner.spec != spec:
+        return None  # the estimates were right for its neighbour, and they know this spec's own sizes
+    return search(spec, device, winner.backend, algo=winner.kernel, steps=step_kinds(winner.steps)).best

@@ -1,0 +1,162 @@
+"""The tuning cache: one small JSON file for each winner, in a folder for its class of problem.
+
+A file is written under another name and then renamed, so a kill or another process never leaves half of one.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unigemm.device import Device
+from unigemm.errors import InvalidProblem, warn
+from unigemm.plugins import registry
+from unigemm.spec import GemmSpec
+from unigemm.trust import class_of
+
+FORMAT = 1
+_MARK = "unigemm_tuning"
+_reported: set[object] = set()
+_unsaved: list["Winner"] = []  # those that could not be written
+
+
+class Winner(NamedTuple):
+    """The quickest kernel for a spec, and where that was measured."""
+
+    spec: GemmSpec
+    backend: str
+    kernel: str
+    steps: Sequence[str]
+    time_us: float
+    changed: bool  # whether it is not what runs untuned
+    hardware: str
+    versions: Mapping[str, str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._asdict() | {"spec": self.spec.to_dict()}
+
+    @classmethod
+    def from_dict(cls, entry: Mapping[str, Any]) -> "Winner":
+        """Raises ValueError, KeyError or TypeError for what is not a winner."""
+        kinds: dict[str, Any] = {
+            "backend": str,
+            "kernel": str,
+            "steps": list,
+            "time_us": float | int,
+            "changed": bool,
+            "hardware": str,
+            "versions": dict,
+        }
+        if not all(isinstance(entry[name], kind) for name, kind in kinds.items()):
+            raise TypeError("a field has the wrong type")
+        fields: dict[str, Any] = {name: entry[name] for name in kinds} | {"steps": tuple(map(str, entry["steps"]))}
+        return cls(GemmSpec.from_dict(entry["spec"]), **fields)
+
+
+def folder() -> Path:
+    """Where the cache is."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "unigemm")
+    return Path(os.environ.get("UNIGEMM_CACHE_DIR") or default, "tuning")
+
+
+def hardware_of(device: Device) -> str:
+    """All that tells one kind of card from another."""
+    card = device.hardware
+    return f"{card.model}, {card.arch}, {card.units} units" + ", simulated" * card.simulated
+
+
+@functools.cache
+def versions_on(device: Device) -> dict[str, str]:
+    """The versions of unigemm, and of the libraries and kernels of the backends that are available."""
+    import unigemm
+
+    versions = {"unigemm": unigemm.__version__}
+    for backend in registry().backends:
+        about = registry().availability(backend, [device])
+        versions |= {} if about.missing else about.versions
+    return versions
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+def _document(winners: Sequence[Winner]) -> str:
+    return json.dumps({_MARK: FORMAT, "winners": [winner.to_dict() for winner in winners]}, indent=1)
+
+
+def read_file(path: Path) -> list[Winner]:
+    """The winners in a file of the cache, or in an export."""
+    try:
+        document = json.loads(path.read_bytes())
+        if document[_MARK] != FORMAT:
+            raise ValueError(f"it has format {document[_MARK]}, which a later unigemm wrote")
+        return [Winner.from_dict(entry) for entry in document["winners"]]
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InvalidProblem(f"{path} is not a file of tuning results ({error!r})") from error
+
+
+def _report_once(subject: object, message: str) -> None:
+    if subject not in _reported:
+        _reported.add(subject)
+        warn(message)
+
+
+def _read_all(pattern: str) -> Iterator[Winner]:
+    with contextlib.suppress(OSError):  # a cache that cannot be listed holds nothing for this user
+        for path in sorted(folder().glob(pattern)):
+            try:
+                yield from read_file(path)
+            except InvalidProblem as error:
+                _report_once(path, f"{error}, so it is ignored; delete it, or tune again")
+
+
+def save(winner: Winner) -> bool:
+    """Stores a winner in place of any earlier one for its spec. It warns, and returns False, if that cannot be done."""
+    place = folder() / _digest(class_of(winner.spec))
+    try:
+        place.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=place) as drafts:
+            draft = Path(drafts, "draft")
+            draft.write_text(_document([winner]), "utf-8")
+            draft.replace(place / f"{_digest(str(winner.spec), winner.hardware, sorted(winner.versions.items()))}.json")
+    except OSError as error:
+        _report_once(folder(), f"tuning results are not saved, and last only for this process: {error}")
+        _unsaved.append(winner)
+        return False
+    return True
+
+
+def _distance(spec: GemmSpec, other: GemmSpec) -> float:
+    sizes = zip((spec.batch, spec.m, spec.n, spec.k), (other.batch, other.m, other.n, other.k), strict=True)
+    return sum(abs(math.log1p(ours) - math.log1p(theirs)) for ours, theirs in sizes)
+
+
+def find(spec: GemmSpec, device: Device) -> Winner | None:
+    """The winner for the nearest spec of the same class, on this hardware and with these versions."""
+    kind = class_of(spec)
+    stored = [*reversed(_unsaved), *_read_all(f"{_digest(kind)}/*.json")]
+    stored = [winner for winner in stored if class_of(winner.spec) == kind]
+    if not stored:
+        return None
+    here = [winner for winner in stored if winner.hardware == hardware_of(device)]
+    fresh = [winner for winner in here if winner.versions == versions_on(device)]
+    if not fresh:
+        stale, current = (here or stored)[0], versions_on(device)
+        changed = ", ".join(
+            f"{name} {number}" for name, number in stale.versions.items() if current.get(name) != number
+        )
+        why = f"with {changed or 'other backends'}" if here else f"on {stale.hardware}"
+        _report_once(why, f"tuning results such as that for {stale.spec} were measured {why}, so they are ignored")
+    return min(fresh, key=lambda winner: _distance(spec, winner.spec), default=None)
+
+
+def export() -> str:
+    """The whole cache as one document, which `read_file` reads."""
+    return _document(list(_read_all("*/*.json")))
