@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from maker_vectors import E2M1
 from oracle import host
 
 import unigemm
@@ -11,7 +12,6 @@ from unigemm import InvalidProblem, Quantized
 
 K, N, GROUP = 128, 16, 32
 AWQ = (0, 4, 1, 5, 2, 6, 3, 7)
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 INTEGER_FORMATS = ["gptq", "gptq_v2", "awq", "compressed_tensors", "quark"]
 k, n = np.indices((K, N))
 

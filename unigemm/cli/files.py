@@ -1,7 +1,6 @@
 """Reads operands from, and writes results to, .npy and .safetensors files."""
 
 import contextlib
-import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,14 +13,9 @@ import safetensors.numpy
 from unigemm.dtypes import DTYPES, FP8
 from unigemm.errors import InvalidProblem
 from unigemm.host_numbers import Array
+from unigemm.tensor_files import list_tensors
 
 _SUFFIXES = (".npy", ".safetensors")
-_FP8_TENSORS = {
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-}
 
 
 def split_source(source: str) -> tuple[Path, str | None]:
@@ -38,19 +32,13 @@ def _suffix(flag: str, path: Path) -> str:
 
 
 def _read_tensor(path: Path, name: str | None) -> Array:
-    with safetensors.safe_open(path, "numpy") as file:
-        names = file.keys()
-        name = names[0] if name is None and len(names) == 1 else name
-        if name not in names:
-            listed = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
-            raise ValueError(f"write FILE:TENSOR with one of its {len(names)} tensors ({listed})")
-        stored = file.get_slice(name)
-        if stored.get_dtype() not in _FP8_TENSORS:
-            return np.asarray(file.get_tensor(name))
-    # The library has checked the header, but cannot give NumPy an fp8 array.
-    with path.open("rb") as raw:
-        start, end = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))[name]["data_offsets"]
-        return np.fromfile(raw, _FP8_TENSORS[stored.get_dtype()], end - start, offset=start).reshape(stored.get_shape())
+    tensors = list_tensors(path)
+    names = list(tensors)
+    name = names[0] if name is None and len(names) == 1 else name
+    if name not in tensors:
+        listed = ", ".join(names[:8]) + ", ..." * (len(names) > 8)
+        raise ValueError(f"write FILE:TENSOR with one of its {len(names)} tensors ({listed})")
+    return tensors[name].read()
 
 
 def read_array(flag: str, source: str, dtype: str | None = None) -> Array:
