@@ -1,15 +1,25 @@
-"""The mapping from a row-major spec to a column-major BLAS call, which every vendor library shares."""
+"""The mapping from a row-major spec to a column-major BLAS call, and back, for vendor libraries and their logs."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
+from unigemm.errors import InvalidProblem
 from unigemm.hookspec import Launch, Refusal
 from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, alignment_of, grid_shape, round_up, simplest_block
 from unigemm.lowering.batches import has_one_batch_stride
 from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D, GemmSpec
 
 SCALE_BLOCK = 128
+# What one scale covers of an operand that is [rows, k]. Only logs bring the last two.
+_SCALE_MODES = {
+    "scalar": (-1, -1),
+    "vector": (1, -1),
+    "1x128": (1, SCALE_BLOCK),
+    "128x128": (SCALE_BLOCK, SCALE_BLOCK),
+    "1x32": (1, 32),
+    "1x16": (1, 16),
+}
 
 
 class Matrix(NamedTuple):
@@ -196,3 +206,69 @@ def blas_call(spec: GemmSpec) -> BlasCall | Refusal:
         return Refusal("it skips an operand that is scaled by 0, which would hide a NaN in it")
     d_scale = OUT_SCALE if spec.out_scale else None
     return BlasCall(spec.batch, a, b, c, d, alpha, beta, a_scale, b_scale, bias, spec.activation, d_scale)
+
+
+def stored_matrix(
+    slot: int,
+    dtype: str,
+    shape: tuple[int, int],
+    transposed: bool = False,
+    ld: int | None = None,
+    batch_stride: int | None = None,
+) -> Matrix:
+    """The matrix that a call uses as one of `shape`. It is packed where a stride is not given."""
+    rows, cols = reversed(shape) if transposed else shape
+    ld = ld or rows
+    if ld < rows and cols > 1:
+        raise InvalidProblem(f"a matrix of {rows} rows has a leading dimension of only {ld}")
+    step = ld * cols if batch_stride is None else batch_stride
+    return Matrix(slot, dtype, rows, cols, ld, step, FULL_ALIGNMENT, transposed)
+
+
+def _as_used(matrix: Matrix, batch: int) -> ArraySpec:
+    """`op(matrix)`, with a batch axis unless there is one matrix."""
+    axes = slice(batch == 1, None)
+    shape, strides = (batch, matrix.rows, matrix.cols), (matrix.batch_stride, 1, matrix.ld)
+    array = ArraySpec.strided(matrix.dtype, shape[axes], strides[axes], matrix.alignment)
+    return array.T if matrix.transposed else array
+
+
+def with_vendor_scales(spec: GemmSpec) -> GemmSpec:
+    """`spec` with its scales laid out as a caller of the vendor libraries has them, if those take such scales."""
+    layouts = scale_layouts(spec) if spec.a_scale and spec.b_scale else None
+    if layouts is None:
+        return spec
+    for role, (operand, _) in zip("ab", layouts, strict=True):
+        if simplest_block(operand.block, operand.values.shape) == getattr(spec, f"{role}_block"):
+            spec = spec.replace(**{f"{role}_scale": operand.scale})
+    return spec
+
+
+def spec_of(call: BlasCall, precision: str = "full") -> GemmSpec:
+    """The inverse of `blas_call`: the spec, with a row-major d, that a call computes. Slots are ignored."""
+    swapped = not call.d.transposed
+    matrices = {"a": call.b, "b": call.a} if swapped else {"a": call.a, "b": call.b}
+    scales = (call.b_scale, call.a_scale) if swapped else (call.a_scale, call.b_scale)
+    arrays = {}
+    for role, matrix in (matrices | {"c": call.c if call.beta else None, "d": call.d}).items():
+        if matrix:
+            used = _as_used(matrix, call.batch)
+            arrays[role] = used.T if swapped else used
+    (m, k), n = arrays["a"].shape[-2:], arrays["b"].shape[-1]
+    if arrays["b"].shape[-2] != k or any(arrays[role].shape[-2:] != (m, n) for role in arrays.keys() & {"c", "d"}):
+        raise InvalidProblem("the sizes of its matrices do not make a product")
+    if call.bias and not swapped:
+        raise InvalidProblem("its bias has one value for each row of a row-major result")
+
+    # As text, each array goes through the checks of a spec that a user writes.
+    fields: dict[str, Any] = {
+        role: array.dtype if array.dtype in FOUR_BIT else f"{array.dtype}:{','.join(map(str, array.strides))}"
+        for role, array in arrays.items()
+    }
+    for role, scale, order in zip("ab", scales, (1, -1), strict=True):
+        fields[f"{role}_block"] = scale and _SCALE_MODES[scale.mode][::order]
+        if scale and scale.mode == "scalar" and call.batch > 1:
+            fields[f"{role}_scale"] = "float32:0,0,0"
+    fields |= {"bias": call.bias and call.bias.dtype, "out_scale": None if call.d_scale_slot is None else "float32"}
+    fields |= {"alpha": call.alpha, "beta": call.beta, "activation": call.activation, "precision": precision}
+    return with_vendor_scales(GemmSpec(m, n, k, batch=call.batch, **fields))

@@ -1,0 +1,1 @@
+"""Verifies and times a workload on every backend, on one GPU or many."""

@@ -1,0 +1,135 @@
+"""The results of a run, and their file. Later releases add fields with defaults, and raise FORMAT for anything else."""
+
+import dataclasses
+import functools
+import json
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from types import UnionType
+from typing import Any
+
+from unigemm.errors import InvalidProblem
+from unigemm.spec import GemmSpec
+from unigemm.workloads.listed import checked_spec
+from unigemm.workloads.text import LARGEST_COUNT, blaming, load_json, opened, printable, shown
+from unigemm.workloads.workload import json_list
+
+FORMAT = 1
+MARK = "unigemm_results"
+PASSED, SUSPECT, FAILED, UNSUPPORTED, IMPORTED = STATUSES = "passed", "suspect", "failed", "unsupported", "imported"
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A model of device, with its software."""
+
+    kind: str
+    model: str
+    arch: str = ""
+    simulated: bool = False
+    versions: dict[str, str] = dataclasses.field(default_factory=dict)
+    bytes_per_us: float | None = None  # these two are the rates that planning assumes
+    flops_per_us: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """One problem on one backend."""
+
+    backend: str
+    status: str
+    reason: str = ""  # for any status but a pass
+    kernel: str = ""
+    steps: Sequence[str] = ()
+    error: float | None = None  # relative, in norm, against float64
+    checked: int = 0  # elements
+    device_us: float | None = None  # the median; None on a simulator, or without a right result
+    spread_us: float | None = None  # the interquartile range
+    host_us: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One problem on every backend."""
+
+    spec: GemmSpec
+    count: int = 1
+    label: str = ""
+    chosen: str = ""  # the backend that `run` picks by itself
+    fault: str = ""  # why no backend could be tried
+    measurements: Sequence[Measurement] = ()
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.fault) or any(each.status == FAILED for each in self.measurements)
+
+    @functools.cached_property
+    def json_form(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"spec": self.spec.to_dict()}
+
+
+@dataclasses.dataclass
+class Results:
+    """One workload on one model of device."""
+
+    machine: Machine
+    rows: dict[GemmSpec, Row] = dataclasses.field(default_factory=dict)
+    date: str = ""
+    imported_from: str = ""  # the tool that measured it, if unigemm did not
+
+    def to_json(self) -> str:
+        """The file's text, with one problem on each line."""
+        head = json.dumps({MARK: FORMAT, "date": self.date, "machine": dataclasses.asdict(self.machine)})
+        return f'{head[:-1]}, "problems": {json_list(row.json_form for row in self.rows.values())}}}\n'
+
+    @classmethod
+    def from_json(cls, content: Any) -> "Results":
+        if not (isinstance(content, dict) and MARK in content):
+            raise InvalidProblem("it is not a file that `unigemm bench` wrote")
+        if content[MARK] != FORMAT:
+            raise InvalidProblem(f"it has format {shown(content[MARK])}, not {FORMAT}; upgrade unigemm to read it")
+        rows = _typed("problems", content.get("problems"), Sequence[Row])
+        for row in rows:
+            if unknown := [each.status for each in row.measurements if each.status not in STATUSES]:
+                raise InvalidProblem(f"a status is {shown(unknown[0])}, not one of {', '.join(STATUSES)}")
+        machine, date = _typed("machine", content.get("machine"), Machine), _typed("date", content.get("date", ""), str)
+        return cls(machine, {row.spec: row for row in rows}, date)
+
+
+def read_results(path: Path) -> Results:
+    """The results in a file that `unigemm bench` wrote."""
+    with opened(path) as file, blaming(path):
+        return Results.from_json(load_json(file))
+
+
+def _typed(name: str, value: Any, kind: Any) -> Any:
+    """A JSON value as the type that its field declares. Fields of later releases are ignored."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is UnionType:
+        return None if value is None else _typed(name, value, arguments[0])
+    if kind is GemmSpec:
+        with blaming(name):
+            return checked_spec(value)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _record(name, value, kind)
+    if origin is Sequence and isinstance(value, list):
+        return tuple(_typed(f"{name}[{at}]", item, arguments[0]) for at, item in enumerate(value))
+    if origin is dict and isinstance(value, dict):
+        return {printable(key): _typed(f"an entry of {name}", item, arguments[1]) for key, item in value.items()}
+    if kind is str and isinstance(value, str):
+        return printable(value)
+    if kind is bool and isinstance(value, bool):
+        return value
+    if kind is int and type(value) is int and 0 <= value <= LARGEST_COUNT:
+        return value
+    if kind is float and type(value) in (int, float) and 0 <= value < 1e300:
+        return float(value)
+    raise InvalidProblem(f"{name} is {shown(value)}, which `unigemm bench` does not write; the file is damaged")
+
+
+def _record(name: str, value: dict[str, Any], kind: Any) -> Any:
+    fields = dataclasses.fields(kind)
+    required = (field.name for field in fields if field.default is field.default_factory)
+    given = dict.fromkeys(required) | value
+    return kind(**{f.name: _typed(f"{name}.{f.name}", given[f.name], f.type) for f in fields if f.name in given})

@@ -1,0 +1,81 @@
+"""Reads any source of problems, which it knows by its content."""
+
+import io
+import itertools
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from unigemm.errors import InvalidProblem
+from unigemm.workloads.listed import from_list
+from unigemm.workloads.logs import LineReader
+from unigemm.workloads.model_types import ModelTypes, section
+from unigemm.workloads.models import model_problems
+from unigemm.workloads.recipes import named_recipe
+from unigemm.workloads.suites import DEFAULT_TOKENS, SUITES, suite
+from unigemm.workloads.text import MOST_PROBLEMS, blaming, load_json, numbered_lines, opened, printable
+from unigemm.workloads.workload import Found, Workload
+
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[\[\]{"])')
+_LONGEST_LABEL = 100
+
+
+class Choices(NamedTuple):
+    """What a source leaves open."""
+
+    tokens: Sequence[int] = ()  # of a model or a suite; by default its own
+    tensor_parallel: int = 1
+    dtype: str | None = None  # of a model, a suite, or a list without types
+
+
+def holds_json(file: Any) -> bool:
+    """Whether an open text file starts as JSON does. Nothing is consumed, so it may be a pipe."""
+    return bool(_JSON_START.match(file.buffer.peek(io.DEFAULT_BUFFER_SIZE)))
+
+
+def _from_json(content: Any, path: Path, choices: Choices) -> Iterator[Found]:
+    if isinstance(content, list):
+        return from_list(content)
+    if "unigemm_results" in content:
+        from unigemm.benching.results import Results
+
+        return (Found(row.spec, row.count, row.label) for row in Results.from_json(content).rows.values())
+    if {"m", "n", "k"} <= content.keys():
+        return from_list([content])
+    config = content | section(content, "text_config")
+    types = ModelTypes(config, path, choices.dtype)
+    return model_problems(config, types, choices.tokens or DEFAULT_TOKENS, choices.tensor_parallel)
+
+
+def _problems(source: str, choices: Choices, workload: Workload) -> Iterator[Found]:
+    path = Path(source)
+    if source in SUITES and not os.path.isfile(path):
+        yield from suite(source, *choices)
+        return
+    if not os.path.exists(path):
+        raise InvalidProblem(f"there is no such file; name a file, or one of the suites {', '.join(SUITES)}")
+    path = path / "config.json" if path.is_dir() else path
+    with opened(path) as file:
+        if holds_json(file):
+            yield from _from_json(load_json(file), path, choices)
+        else:
+            yield from LineReader(path, choices.dtype, workload).read(numbered_lines(file))
+
+
+def read_workload(source: str | os.PathLike[str], choices: Choices = Choices()) -> Workload:  # noqa: B008
+    """The workload in a file, in a model's folder, or of a built-in suite."""
+    if choices.dtype:
+        named_recipe(choices.dtype)
+    workload = Workload()
+    with blaming(source):
+        for found in _problems(os.fspath(source), choices, workload):
+            workload.take(found._replace(label=printable(found.label[:_LONGEST_LABEL])) if found.label else found)
+            if len(workload.entries) > MOST_PROBLEMS:
+                raise InvalidProblem(f"it has more than {MOST_PROBLEMS:,} distinct problems; split it")
+        if not workload.entries:
+            advice = "a table needs a header with m, n and k, and any file must be saved as UTF-8"
+            reasons = itertools.islice(workload.remarks(), 3)
+            raise InvalidProblem("; ".join(["it holds no product that unigemm reads", *reasons, advice]))
+    return workload
