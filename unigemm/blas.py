@@ -227,9 +227,9 @@ def stored_matrix(
 
 def _as_used(matrix: Matrix, batch: int) -> ArraySpec:
     """`op(matrix)`, with a batch axis unless there is one matrix."""
-    axes = slice(batch == 1, None)
+    first = int(batch == 1)
     shape, strides = (batch, matrix.rows, matrix.cols), (matrix.batch_stride, 1, matrix.ld)
-    array = ArraySpec.strided(matrix.dtype, shape[axes], strides[axes], matrix.alignment)
+    array = ArraySpec.strided(matrix.dtype, shape[first:], strides[first:], matrix.alignment)
     return array.T if matrix.transposed else array
 
 

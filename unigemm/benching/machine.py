@@ -38,11 +38,11 @@ def describe_machine(device: Device) -> Machine:
     hardware, plugins = device.hardware, registry()
     versions = {"unigemm": unigemm.__version__}
     versions |= {"numpy": version("numpy")} if device.kind == "cpu" else {"driver": _driver(device)}
+    if torch_library(device):  # first, so that the backends find the vendor libraries that torch has loaded
+        versions[TORCH] = version(TORCH)
     for backend in plugins.backends if device.kind != "cpu" else ():
         if not (about := plugins.availability(backend)).missing:
             versions |= about.versions
-    if torch_library(device):
-        versions[TORCH] = version(TORCH)
     model = f"{_processor()}, {hardware.model}" if device.kind == "cpu" else hardware.model
     rates = hardware.bytes_per_us, dict(hardware.flops_per_us)
     return Machine(device.kind, model, hardware.arch, hardware.simulated, versions, *rates)

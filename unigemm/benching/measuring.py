@@ -11,9 +11,12 @@ import numpy as np
 from unigemm.benching.pools import described
 from unigemm.benching.results import FAILED, PASSED, UNSUPPORTED, Measurement, Row
 from unigemm.benching.torch_rival import TORCH, torch_call, torch_library
+from unigemm.conformance.catalogue import all_cases
+from unigemm.conformance.checks import why_idle
 from unigemm.device import Device
 from unigemm.errors import KernelWarning, OutOfMemory, Unsupported
 from unigemm.explanation import explain
+from unigemm.plugins import registry
 from unigemm.problem import GemmProblem
 from unigemm.running import plan
 from unigemm.spec import D, GemmSpec
@@ -25,7 +28,6 @@ from unigemm.verification.tolerances import allowance
 _MOST_CHECKED_FLOPS = 1 << 28
 _MOST_CHECKED_BYTES = 1 << 23
 _SPOILT_BYTES = 1 << 16
-_PLAIN = GemmSpec(16, 16, 16, a="float16")
 
 Calls = Sequence[Callable[[], object]]
 
@@ -40,8 +42,9 @@ class Method(NamedTuple):
 
 def serving_backends(device: Device) -> list[str]:
     """The backends that run anything on a device, and torch if it does."""
-    answers = explain(_PLAIN, device=device.name).answers
-    return sorted(answer.backend for answer in answers if answer.kernel) + [TORCH] * bool(torch_library(device))
+    cases = list(all_cases().values())
+    serving = [backend for backend in registry().backends if why_idle(backend, device, cases) is None]
+    return serving + [TORCH] * bool(torch_library(device))
 
 
 def _spoil_result(problem: GemmProblem) -> None:

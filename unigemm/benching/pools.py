@@ -30,6 +30,8 @@ Job = Callable[[GemmSpec, Device], T]
 
 TIMEOUT_S = 600.0
 CRASHED = "its process crashed, or hung beyond the time limit, each time that it was tried"
+# Idle threads of one CPU library would otherwise spin, and take the cores from the rival that is being timed.
+_NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 _VISIBLE = {"cuda": ("CUDA_VISIBLE_DEVICES",), "hip": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")}
 
 
@@ -155,6 +157,7 @@ class LocalPool(Pool):
         present = registry().devices()
         chosen = [find_device(name) for name in devices]
         chosen = chosen or [device for device in present if device.hardware.model == present[0].hardware.model]
+        os.environ.update(_NO_SPINNING | os.environ)
         self._timeout_s = timeout_s
         self._processes = [_Process(device.name) for device in dict.fromkeys(chosen)]
 

@@ -79,7 +79,7 @@ def bench(
     with open_pool(device or (), scheduler, timeout, in_process) as pool:
         sweep = Sweep(pool, entries, Method(backend or (), rounds, check_all), earlier)
         results, done = sweep.results, len(entries) - len(sweep.pending)
-        remark(f"on {results.machine.model}" + ", simulated, so nothing is timed" * results.machine.simulated)
+        remark(f"on {results.machine.model}" + "; nothing is timed on a simulator" * results.machine.simulated)
         if done:
             remark(f"{output} has {done} of the {len(entries)} problems already")
             _save(results, output)

@@ -46,7 +46,7 @@ class _Loader(yaml.SafeLoader):
         event = loader.peek_event()
         if isinstance(event, yaml.AliasEvent) and event.anchor not in self.anchors:
             self.unresolved[loader.get_event().anchor] = None
-            return yaml.MappingNode("tag:yaml.org,2002:map", [], event.start_mark, event.end_mark)
+            return yaml.MappingNode("tag:yaml.org,2002:map", [], loader.get_mark())
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # a later anchor of the same name takes over, as YAML allows
         return super().compose_node(parent, index)

@@ -81,7 +81,7 @@ def _blas_row(fields: dict[str, Any], dtype: str) -> Found:
     recipe = named_recipe(dtype)
     if "a_type" not in fields:
         fields.setdefault("d_type", linear(1, 1, 1, recipe).d.dtype)
-    found = from_fields(fields, recipe.get("b", recipe["a"]))
+    found = from_fields(fields, recipe.get("b") or recipe["a"])
     if "us" not in fields or (time_us := real("us", fields["us"])) <= 0:
         return found
     error = real("norm_error", fields["norm_error"]) if "norm_error" in fields else None
