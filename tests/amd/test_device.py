@@ -2,6 +2,11 @@
 
 import concurrent.futures
 import gc
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import amdsim
 import numpy as np
@@ -30,6 +35,23 @@ class Foreign:
 
     def __dlpack_device__(self):
         return self._array.__dlpack_device__()
+
+
+def test_the_manuals_examples_run(card):
+    manual = (Path(__file__).parents[2] / "docs" / "amd.md").read_text()
+    names = {}
+    exec("".join(re.findall(r"```py\n(.*?)```", manual, re.DOTALL)), names)
+    assert not host(names["d"]).any()
+
+
+def test_torch_for_rocm_calls_a_hip_device_cuda():
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    code = (
+        "import torch; torch.version.hip = '7.1'; from unigemm.arrays.torch_library import LIBRARY; "
+        "print(*map(LIBRARY.device_name, (torch.device('cuda', 1), 'hip:0', 'cpu')))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["hip:1", "hip:0", "cpu"]
 
 
 def test_numpy_goes_there_and_comes_back(card):
@@ -125,6 +147,12 @@ def test_a_call_after_running_out_of_memory_works(card):
         unigemm.matmul(column, column.T)
     del ballast
     assert host(unigemm.matmul(column[:9].T, column[:9])) == 9
+
+
+@pytest.mark.simulator
+def test_a_handle_that_is_no_stream_is_an_error(card):
+    with pytest.raises(unigemm.BackendError, match=r"not a stream|hipErrorInvalidHandle"):
+        unigemm.run(card.random(GemmSpec(8, 8, 8)), stream=12345)
 
 
 def test_events_time_the_work_between_them(card):

@@ -4,8 +4,8 @@ import itertools
 import random
 
 import pytest
+from amd.small_specs import small_spec
 from oracle import assert_right
-from random_specs import random_spec
 
 import unigemm
 from unigemm import GemmSpec
@@ -13,7 +13,6 @@ from unigemm import GemmSpec
 pytestmark = pytest.mark.hipblaslt
 
 WITH_FP8 = pytest.mark.arch("gfx942", "gfx950", "gfx1201")
-MOST_FLOPS = 3e6  # of a random spec, which the simulator then runs in about a second
 
 
 @pytest.fixture
@@ -135,7 +134,4 @@ def test_4_bit_weights_are_widened_exactly(solve, card, text):
 
 @pytest.mark.parametrize("number", range(40))
 def test_random_problem(solve, card, number):
-    rng = random.Random(f"{number} {card.hardware.arch}")
-    specs = (random_spec(rng.getrandbits(32)) for _ in itertools.count())
-    spec = next(spec for spec in specs if 0 < spec.flops <= MOST_FLOPS)
-    solve(spec)
+    solve(small_spec(number, card))

@@ -1,13 +1,11 @@
 """unigemm's own kernels on an AMD card: the fused fp8 x int4 product, and the steps that lowering uses."""
 
-import itertools
-import random
 import re
 
 import numpy as np
 import pytest
+from amd.small_specs import small_spec
 from oracle import assert_right, dequantized, host
-from random_specs import random_spec
 
 import unigemm
 from unigemm import GemmSpec
@@ -16,7 +14,6 @@ from unigemm.plugins import find_device
 
 WITH_FP8 = pytest.mark.arch("gfx942", "gfx950", "gfx1201")
 INSTINCT_WITH_FP8 = pytest.mark.arch("gfx942", "gfx950")
-MOST_FLOPS = 3e6
 
 
 def matrix_instructions(kernels):
@@ -100,9 +97,7 @@ def test_two_different_fp8_types_are_told_apart(solve, card, order):
 @INSTINCT_WITH_FP8
 @pytest.mark.parametrize("number", range(40))
 def test_random_problem(solve, card, number):
-    rng = random.Random(f"{number} {card.hardware.arch}")
-    specs = (random_spec(rng.getrandbits(32)) for _ in itertools.count())
-    solve(next(spec for spec in specs if 0 < spec.flops <= MOST_FLOPS), number)
+    solve(small_spec(number, card), number)
 
 
 @pytest.mark.parametrize("backend", ["triton", pytest.param("hipblaslt", marks=pytest.mark.hipblaslt)])

@@ -39,7 +39,6 @@ class Launch:
     workgroup: tuple
     dynamic_lds_bytes: int
     arguments: bytes
-    stream: int
 
 
 def _argument_segment(launch):

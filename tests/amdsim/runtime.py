@@ -28,6 +28,7 @@ class Status(enum.IntEnum):
     NO_DEVICE = 100
     INVALID_DEVICE = 101
     FILE_NOT_FOUND = 301
+    INVALID_HANDLE = 400
     NOT_FOUND = 500
     LAUNCH_FAILURE = 719
     CAPTURE_UNSUPPORTED = 900
@@ -35,6 +36,11 @@ class Status(enum.IntEnum):
 
 class Refused(Exception):
     """A call that the real runtime would refuse too, with this status."""
+
+
+class Streams(dict):
+    def __missing__(self, handle):
+        raise Refused(Status.INVALID_HANDLE)
 
 
 class CardDescription(ctypes.Structure):
@@ -68,7 +74,7 @@ class Runtime:
         #: Every launch so far, how often each HIP function was called, and what went wrong inside the simulator.
         self.launches, self.calls, self.faults = [], Counter(), []
         self._dispatcher = Dispatcher(card, self.memory)
-        self._streams, self._objects, self._handles = {0: Stream()}, {}, itertools.count(0x1000, 16)
+        self._streams, self._objects, self._handles = Streams({0: Stream()}), {}, itertools.count(0x1000, 16)
         self._lock, self._thread = threading.RLock(), threading.local()
         self._handler = HANDLER(self._handle)
         library = ctypes.CDLL(str(home() / "runtime/libamdhip64.so"), ctypes.RTLD_GLOBAL)
@@ -255,7 +261,7 @@ class Runtime:
         if 0 in sizes or kernel.lds_bytes + lds_bytes > self.card.lds_bytes:
             raise Refused(Status.INVALID_VALUE)
         arguments = _argument_bytes(kernel, parameters, extra)
-        launch = Launch(kernel, tuple(sizes[:3]), tuple(sizes[3:]), lds_bytes, arguments, stream)
+        launch = Launch(kernel, tuple(sizes[:3]), tuple(sizes[3:]), lds_bytes, arguments)
         self.launches.append(launch)
         self._streams[stream].submit(lambda: self._dispatcher.run(launch))
 

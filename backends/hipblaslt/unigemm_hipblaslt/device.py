@@ -9,6 +9,7 @@ from rocm.bindings import hip
 
 from unigemm.arrays.library import Library
 from unigemm.device import Device, KernelImage
+from unigemm.errors import BackendError
 from unigemm_hipblaslt.calls import beside_any_capture, call
 from unigemm_hipblaslt.hardware import describe_card
 
@@ -86,7 +87,10 @@ class HipDevice(Device):
 
     def capturing(self, stream: int) -> bool:
         # The default stream cannot be captured, and asking about it is an error while another stream is.
-        return bool(stream and call(hip.hipStreamIsCapturing, stream))
+        try:
+            return bool(stream and call(hip.hipStreamIsCapturing, stream))
+        except ValueError as error:  # after a failure, hip-python makes an enum of the answer that was never written
+            raise BackendError(f"stream {stream:#x} is not a stream of {self}; pass one that is alive") from error
 
     @contextmanager
     def graph_memory(self, nbytes: int, stream: int) -> Iterator[int]:
