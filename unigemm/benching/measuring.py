@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unigemm.benching.pools import described
+from unigemm.benching.pools import described, is_usable
 from unigemm.benching.results import FAILED, PASSED, UNSUPPORTED, Measurement, Row
 from unigemm.benching.torch_rival import TORCH, torch_call, torch_library
 from unigemm.conformance.catalogue import all_cases
 from unigemm.conformance.checks import why_idle
 from unigemm.device import Device
-from unigemm.errors import KernelWarning, OutOfMemory, Unsupported
+from unigemm.errors import BackendError, KernelWarning, OutOfMemory, Unsupported
 from unigemm.explanation import explain
 from unigemm.plugins import registry
 from unigemm.problem import GemmProblem
@@ -93,6 +93,8 @@ def _verified(backend: str, problems: Sequence[GemmProblem], check_all: bool) ->
     except OutOfMemory as error:
         return Measurement(backend, UNSUPPORTED, str(error)), ()
     except Exception as error:
+        if not is_usable(first._form.device):  # or the backends that follow would get the blame
+            raise BackendError(f"{backend} left the device unusable: {described(error)}") from error
         return Measurement(backend, FAILED, described(error)), ()
     error_norm = found.relative_error if math.isfinite(found.relative_error) else None
     reason = "" if found.ok else str(found)

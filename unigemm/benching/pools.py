@@ -71,16 +71,24 @@ def ask(question: Callable[[Device], T], device_name: str | None) -> T:
     return question(own_device(device_name))
 
 
+def is_usable(device: Device) -> bool:
+    """False once a kernel's fault has made every later call on its GPU fail, as it does until the process ends."""
+    try:
+        with device.current():
+            device.synchronize(0)
+    except BackendError:
+        return False
+    return True
+
+
 def perform(job: Job[T], spec: GemmSpec, device_name: str | None, timeout_s: float) -> Outcome[T]:
     """Runs in a worker. A worker that hangs or is spoilt ends itself, and its pool tries the spec in a new one."""
     device = own_device(device_name)
     with exclusively(device):
         faulthandler.dump_traceback_later(timeout_s, exit=True, file=2)
         try:
-            try:
-                with device.current():
-                    device.synchronize(0)
-            except BackendError:  # a kernel's fault makes every later call on its GPU fail
+            if not is_usable(device):
+                os.write(2, f"unigemm: an earlier fault has spoilt {device} for this process, which ends\n".encode())
                 os._exit(os.EX_SOFTWARE)
             return Outcome(spec, job(spec, device))
         except Exception as error:

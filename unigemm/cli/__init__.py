@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from unigemm.cli import bench, conformance, explain, info, run, workload
+from unigemm.cli import bench, conformance, explain, info, report, run, workload
 from unigemm.errors import UnigemmError, VerificationError
 
 app = typer.Typer(
@@ -13,7 +13,15 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (info.info, run.run, explain.explain, conformance.conformance, workload.workload, bench.bench):
+for command in (
+    info.info,
+    run.run,
+    explain.explain,
+    conformance.conformance,
+    workload.workload,
+    bench.bench,
+    report.report,
+):
     app.command()(command)
 
 

@@ -34,6 +34,6 @@ def load_workload(source: str, tokens: list[str] | None, tensor_parallel: int, d
     """Reads a source, and shows what was skipped and assumed."""
     counts = [whole("--tokens", count, 1) for text in tokens or () for count in text.split(",")]
     workload = read_workload(source, Choices(counts, tensor_parallel, dtype))
-    for text in workload.remarks():
+    for text in (*workload.skips(), *workload.notes):
         remark(text)
     return workload

@@ -23,11 +23,19 @@ def _operand(operand: OperandSpec, block: tuple[int, int]) -> str:
     return f"{name}/{block[1]}" if block[1] > 0 else f"{name}/row"
 
 
+def _signature(a: str, b: str, d: str) -> str:
+    return (a if a == b else f"{a} x {b}") + f" to {d}" * (not a == b == d)
+
+
+def dtypes(spec: GemmSpec) -> str:
+    """As "bf16", or "e4m3 x int4 to bf16"."""
+    return _signature(*(short_dtype(array.dtype) for array in (spec.a, spec.b, spec.d)))
+
+
 def types(spec: GemmSpec) -> str:
     """As "bf16", or "e4m3/row x int4/128 to bf16", where a scale covers a row, or 128 values along k."""
     a, b = _operand(spec.left, spec.a_block), _operand(spec.right, spec.right.T.block)
-    d = short_dtype(spec.d.dtype)
-    return (a if a == b else f"{a} x {b}") + f" to {d}" * (not a == b == d)
+    return _signature(a, b, short_dtype(spec.d.dtype))
 
 
 def details(spec: GemmSpec) -> str:

@@ -10,13 +10,14 @@ from unigemm.workloads import gemm_config, hipblaslt, traces, tunableop
 from unigemm.workloads.listed import from_text
 from unigemm.workloads.tables import Table
 from unigemm.workloads.text import LONGEST_LINE, blaming, cells
-from unigemm.workloads.workload import Found, Workload
+from unigemm.workloads.workload import DEVICE, Found, Workload
 
 _NO_PRODUCT = "no product"
 _TRACE = re.compile(r"\[trace\]\[\w*matmul\]")
 _COMMAND = re.compile(r"hipblaslt-bench(?:\.exe)?[\"']?\s+(?=[\"']?-)")
 _PROFILE = re.compile(r"-\s*\{(?=.*\bfunction\s*:\s*[\"']?matmul)")
 _YAML = re.compile(r"(tests|layers)\s*:\s*(#.*|\[.*)?$|(-\s+)?function\s*:\s*matmul$")
+_CARD = re.compile(r"Device ID \d+ : (.+?)(?: gfx\S*)?$")
 _SPEC = re.compile(r"m=\d+ n=\d+ k=\d+( |$)")
 
 
@@ -69,6 +70,9 @@ class LineReader:
             return tunableop.from_row(cells(line))
         if "validator" in lower[:10] and len(row := cells(line)) > 2 and len(self.workload.versions) < 20:
             self.workload.versions[row[1].upper()] = row[2]
+            return True
+        if card := _CARD.match(line):  # hipblaslt-bench lists every card of its machine, and uses the first
+            self.workload.versions.setdefault(DEVICE, card[1])
             return True
         if "###" in lower and gemm_config.ROW.match(lower):
             spec = gemm_config.config_row(line).spec

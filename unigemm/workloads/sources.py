@@ -1,12 +1,11 @@
 """Reads any source of problems, which it knows by its content."""
 
 import io
-import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from unigemm.errors import InvalidProblem
 from unigemm.workloads.listed import from_list
@@ -49,33 +48,33 @@ def _from_json(content: Any, path: Path, choices: Choices) -> Iterator[Found]:
     return model_problems(config, types, choices.tokens or DEFAULT_TOKENS, choices.tensor_parallel)
 
 
-def _problems(source: str, choices: Choices, workload: Workload) -> Iterator[Found]:
-    path = Path(source)
-    if source in SUITES and not os.path.isfile(path):
-        yield from suite(source, *choices)
-        return
-    if not os.path.exists(path):
-        raise InvalidProblem(f"there is no such file; name a file, or one of the suites {', '.join(SUITES)}")
-    path = path / "config.json" if path.is_dir() else path
-    with opened(path) as file:
-        if holds_json(file):
-            yield from _from_json(load_json(file), path, choices)
-        else:
-            yield from LineReader(path, choices.dtype, workload).read(numbered_lines(file))
+def _gathered(problems: Iterable[Found], workload: Workload) -> Workload:
+    for found in problems:
+        workload.take(found._replace(label=printable(found.label[:_LONGEST_LABEL])) if found.label else found)
+        if len(workload.entries) > MOST_PROBLEMS:
+            raise InvalidProblem(f"it has more than {MOST_PROBLEMS:,} distinct problems; split it")
+    if not workload.entries:
+        advice = "a table needs a header with m, n and k, and any file must be saved as UTF-8"
+        raise InvalidProblem("; ".join(["it holds no product that unigemm reads", *workload.skips()[:3], advice]))
+    return workload
+
+
+def read_lines(file: TextIO, path: Path, dtype: str | None = None) -> Workload:
+    """The workload in an open file that is not JSON."""
+    workload = Workload()
+    return _gathered(LineReader(path, dtype, workload).read(numbered_lines(file)), workload)
 
 
 def read_workload(source: str | os.PathLike[str], choices: Choices = Choices()) -> Workload:  # noqa: B008
     """The workload in a file, in a model's folder, or of a built-in suite."""
     if choices.dtype:
         named_recipe(choices.dtype)
-    workload = Workload()
-    with blaming(source):
-        for found in _problems(os.fspath(source), choices, workload):
-            workload.take(found._replace(label=printable(found.label[:_LONGEST_LABEL])) if found.label else found)
-            if len(workload.entries) > MOST_PROBLEMS:
-                raise InvalidProblem(f"it has more than {MOST_PROBLEMS:,} distinct problems; split it")
-        if not workload.entries:
-            advice = "a table needs a header with m, n and k, and any file must be saved as UTF-8"
-            reasons = itertools.islice(workload.remarks(), 3)
-            raise InvalidProblem("; ".join(["it holds no product that unigemm reads", *reasons, advice]))
-    return workload
+    if source in SUITES and not os.path.isfile(source):
+        return _gathered(suite(str(source), *choices), Workload())
+    if not os.path.exists(source):
+        raise InvalidProblem(f"there is no file {source}; name one, or one of the suites {', '.join(SUITES)}")
+    path = Path(source, "config.json") if os.path.isdir(source) else Path(source)
+    with opened(path) as file, blaming(path):
+        if holds_json(file):
+            return _gathered(_from_json(load_json(file), path, choices), Workload())
+        return read_lines(file, path, choices.dtype)

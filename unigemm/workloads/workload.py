@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from unigemm.spec import GemmSpec
 
+DEVICE = "DEVICE"  # among the versions
 _MOST_LABELS = 4
 _MOST_REASONS = 20
 _SHOWN_LINES = 5
@@ -104,14 +105,14 @@ class Workload:
         if skipped.count <= _SHOWN_LINES:
             skipped.first_lines.append(line)
 
-    def remarks(self) -> list[str]:
-        """The skipped lines and the assumptions, as sentences."""
+    def skips(self) -> list[str]:
+        """The skipped lines, as a sentence for each reason."""
         remarks = []
         for reason, skipped in self.skipped.items():
             lines = ", ".join(map(str, skipped.first_lines)) + ", ..." * (skipped.count > _SHOWN_LINES)
             noun = "line" if skipped.count == 1 else "lines"
             remarks.append(f"skipped {skipped.count:,} {noun} ({noun} {lines}): {reason}")
-        return [*remarks, *self.notes]
+        return remarks
 
     def ranked(self, by: str = "flops") -> list[Entry]:
         """The entries, those with the most "flops" or "calls" first, or else in the source's order."""
