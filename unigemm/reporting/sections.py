@@ -157,7 +157,8 @@ def accuracy(comparison: Comparison) -> Table:
     rows = [[Cell(types), *(_error(errors.get(x)) for x in comparison.backends)] for types, errors in worst.items()]
     note = (
         "The largest relative error in norm against float64, on the same random operands for every backend. "
-        "It includes the rounding of the result. Large results are sampled. An imported error is that tool's own figure."
+        "It includes the rounding of the result. Large results are sampled. "
+        "An imported error is that tool's own figure."
     )
     return _table("Accuracy", note, ["Types", *(series.name for series in comparison.backends)], rows)
 

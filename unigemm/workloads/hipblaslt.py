@@ -81,7 +81,9 @@ def from_command(arguments: str) -> Found:
     fields = {_SYNONYMS.get(name, name): value or "true" for name, value in flags}
     if "yaml" in fields or fields.keys() & {"h", "help", "version"}:
         raise InvalidProblem("the command names no product of its own")
-    if "api_method" in fields and "lda" in fields and "compute_type" not in fields:
+    # The library logs --api_method first and --compute_type after the sizes, strides and types.
+    typed_by_hand = "k" in fields and "lda" not in fields
+    if arguments.startswith("--api_method") and "compute_type" not in fields and not typed_by_hand:
         raise InvalidProblem("the logged command is cut short")
     count = _COUNT.search(arguments)
     return from_fields(fields | ({"call_count": count[1]} if count else {}))

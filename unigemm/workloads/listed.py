@@ -25,6 +25,8 @@ def checked_spec(fields: Any) -> GemmSpec:
     if len(repr(fields)) > _LONGEST_SPEC:
         raise InvalidProblem(f"it has over {_LONGEST_SPEC} characters, which no spec has")
     sizes = {name: whole(name, fields.get(name)) for name in "mnk"}
+    if not isinstance(fields.get("batch", []), list):
+        sizes["batch"] = whole("batch", fields["batch"])
     return _within_reason(GemmSpec.from_dict(fields | sizes)).replace(packing=None)
 
 

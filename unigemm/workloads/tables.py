@@ -29,6 +29,7 @@ _SYNONYMS = {
 }
 _ROW_MAJOR = {*"mnk", *_SYNONYMS.values()}
 _HAS_K = re.compile(r"(?<![a-z0-9])k(?![a-z0-9])")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?")
 _COLUMN_MAJOR_NOTE = "the table has transposes, so it is read as column-major: its m is our n"
 
 
@@ -60,10 +61,12 @@ class Table:
         return cls(columns, delimiter, dtype) if set("mnk") <= set(columns) else None
 
     def row(self, line: str) -> Found | None:
-        """The problem in a line, or None if the line is no row: it has no number where the sizes belong."""
+        """The problem in a line, or None if the line has no number where the sizes belong, or holds totals."""
         values = cells(line, self.delimiter)
         fields: dict[str, Any] = {name: value for name, value in zip(self.columns, values, strict=False) if value}
-        if line.startswith("#") or not any(re.fullmatch(r"[-+\d][\d\s.,e+']*", fields.get(x, "")) for x in "mnk"):
+        if line.startswith("#") or not any(re.fullmatch(r"[-+\d][\d\s.,eE+']*", fields.get(x, "")) for x in "mnk"):
+            return None
+        if any(_TOTAL.fullmatch(value.lower()) for value in values):
             return None
         if any(values[len(self.columns) :]):
             raise InvalidProblem(f"it has {len(values)} cells, but the header has {len(self.columns)}")

@@ -19,6 +19,7 @@ _LARGEST_JSON = 64 << 20
 _DELIMITERS = ",;\t|"
 # Three zeros after a point or a comma may be a thousand.
 _WHOLE = re.compile(r"\+?(\d{1,19}|\d{1,3}(?:[ _'\u00a0\u202f]\d{3}){1,5})(?:[.,](?!000$)0+)?", re.ASCII)
+_SCIENTIFIC = re.compile(r"(\d)[.,]?(\d*)[eE]\+?(\d{1,2})", re.ASCII)
 
 T = TypeVar("T")
 
@@ -97,7 +98,11 @@ def printable(text: str) -> str:
 
 def whole(name: str, value: object, least: int = 0, most: int = LARGEST_SIZE) -> int:
     """A whole number, from text or from JSON."""
-    match = _WHOLE.fullmatch(str(value).strip()) if isinstance(value, str | int | float) else None
+    text = str(value).strip() if isinstance(value, str | int | float) else ""
+    # A spreadsheet shows 12288 as 1.23E+04, so an exponent counts only with every digit beside it.
+    if (scientific := _SCIENTIFIC.fullmatch(text)) and len(scientific[2]) == int(scientific[3]):
+        text = scientific[1] + scientific[2]
+    match = _WHOLE.fullmatch(text)
     number = int(re.sub(r"\D", "", match[1])) if match else None
     if number is None or not least <= number <= most:
         raise InvalidProblem(f"{name} is {shown(value)}; write a whole number from {least} to {most}, in digits only")
