@@ -25,6 +25,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("gpu", [name for name in chosen if not name.endswith(unsuited)] or absent, indirect=True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _empty_tuning_cache(tmp_path_factory):
+    """What the user has tuned must not change which kernels the tests see, nor the tests add to it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UNIGEMM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def place(request):
     yield PLACES[request.param]()

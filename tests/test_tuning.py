@@ -99,6 +99,10 @@ def test_thorough_and_named_candidates_reach_kernels_that_are_not_listed(scripte
 
 
 def test_tuning_leaves_a_problems_arrays_alone(place, cache):
+    if place.hardware.simulated:
+        with pytest.raises(unigemm.Unsupported, match="is simulated"):
+            unigemm.tune(SPEC, device=place.device)
+        return
     made = place.random(GemmSpec(16, 64, 256, a="bfloat16", b="int4", b_block=(128, 1), c="bfloat16"))
     problem, before = GemmProblem(made.a, made.b, c=made.c, out=made.c), unigemm.to_numpy(made.c).copy()
     tuning = unigemm.tune(problem)
@@ -185,3 +189,38 @@ def test_the_cache_survives_writers_that_race_and_are_killed(cache):
             writer.communicate()
     assert sorted(entry["spec"]["m"] for entry in json.loads(store.export())["winners"]) == list(range(17, 25))
     assert unigemm.plan(SPEC.random()).tuned
+
+
+def command(line, folder, cache, status=0):
+    environment = os.environ | {"UNIGEMM_CACHE_DIR": str(folder / cache)}
+    words = [sys.executable, "-m", "unigemm", *line.split()]
+    done = subprocess.run(words, env=environment, cwd=folder, capture_output=True, text=True, check=False)
+    assert done.returncode == status, done
+    return done
+
+
+def test_a_cache_is_tuned_exported_and_loaded_elsewhere(tmp_path):
+    problem = "-m 8 -n 16 -k 32 --dtype float16 --device cpu"
+    assert "candidates, 1." in command(f"tune {problem} --export fleet.json", tmp_path, "one").stdout
+    assert "as tuned" not in command(f"explain {problem}", tmp_path, "two").stdout
+    assert "1 results were added" in command("tune --load fleet.json", tmp_path, "two").stdout
+    assert "as tuned" in command(f"explain {problem}", tmp_path, "two").stdout
+    (tmp_path / "fleet.json").write_text("[]")
+    assert "not a file of tuning results" in command("tune --load fleet.json", tmp_path, "two", 2).stderr
+
+
+def test_an_algorithm_map_gives_candidates_and_says_which_rows_do_not_apply(tmp_path):
+    rows = [
+        "batch_size, seq_len, head_num, size_per_head dataType ### batchCount, n, m, k, algoId, ...",
+        "1 1 4 8 0 ### 1 64 32 256 20 0 15 0 0 0 0 28 0.1",
+        "1 1 4 8 0 ### 1 64 48 256 9999 0 15 2 0 2 0 0 0.1",
+        "1 1 4 8 1 ### 1 32 8 64 103 -1 -1 -1 -1 -1 -1 -1 0.2",
+    ]
+    (tmp_path / "gemm_config.in").write_text("\r\n".join(rows))
+    report = json.loads(command("tune --import gemm_config.in --json", tmp_path, "one").stdout)
+    assert sorted(tuning["spec"]["m"] for tuning in report["tuned"]) == [8, 32, 48]
+    kernels = {candidate["kernel"] for tuning in report["tuned"] for candidate in tuning["candidates"]}
+    assert {"id=20 tile=15 stages=28", "id=9999 tile=15 splitk=2 reduction=2"} <= kernels
+    reasons = {row["spec"]["m"]: row["reason"] for row in report["rows_unused"]}
+    assert "cublasGemmEx" in reasons[8]
+    assert "cublaslt: " in reasons[48]

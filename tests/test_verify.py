@@ -114,3 +114,8 @@ def test_an_overflow_on_the_way_does_not_fail_a_correct_kernel(a, b, options):
 def test_numpys_own_scalars_are_numbers_and_results():
     v = np.arange(4, dtype=np.float32)
     assert verify(GemmProblem(v, v, alpha=np.dtype("bfloat16").type(2)), 2 * v @ v)
+
+
+def test_a_finite_result_is_not_failed_where_only_the_reference_overflows():
+    a, b = np.array([[1e308, 1e308, -1e308, -1e308, 1]]), np.full((5, 1), 2.0)
+    assert verify(GemmProblem(a, b), np.array([[2.0]])).verdict != "failed"

@@ -16,6 +16,7 @@ from unigemm.plugins import devices
 from unigemm.problem import GemmProblem
 from unigemm.quantization import quantize
 from unigemm.quantized import Quantized
+from unigemm.recording import record
 from unigemm.running import Plan, matmul, plan, run
 from unigemm.spec import GemmSpec
 from unigemm.transfer import to_numpy
@@ -52,6 +53,7 @@ __all__ = [
     "matmul",
     "plan",
     "quantize",
+    "record",
     "run",
     "to_numpy",
     "tune",

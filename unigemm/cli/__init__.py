@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from unigemm.cli import bench, conformance, explain, info, report, run, workload
+from unigemm.cli import bench, conformance, explain, info, report, run, tune, workload
 from unigemm.errors import UnigemmError, VerificationError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ for command in (
     info.info,
     run.run,
     explain.explain,
+    tune.tune,
     conformance.conformance,
     workload.workload,
     bench.bench,

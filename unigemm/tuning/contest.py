@@ -61,11 +61,12 @@ class Tuning:
     best: Candidate
     untuned: Candidate  # what ran before
     candidates: tuple[Candidate, ...]  # the quickest first
-    saved: bool
+    winner: store.Winner  # what the cache keeps of it
+    saved: bool = False
 
     def to_dict(self) -> dict[str, Any]:
         """The same as JSON values."""
-        return dataclasses.asdict(self) | {"spec": self.spec.to_dict()}
+        return dataclasses.asdict(self) | {"spec": self.spec.to_dict(), "winner": self.winner.to_dict()}
 
     def __str__(self) -> str:
         gain = (
@@ -190,13 +191,32 @@ def tune(
     registry().check_backend(backend)
     names = [algo_name(algo) for algo in ([algos] if isinstance(algos, str | Mapping) else algos)]
 
+    tuning = hold_contest(spec, place, library, backend=backend, thorough=thorough, seconds=seconds, algos=names)
+    saved = store.save(tuning.winner)
+    forget_choices()
+    return dataclasses.replace(tuning, saved=saved)
+
+
+def hold_contest(
+    spec: GemmSpec,
+    place: Device,
+    library: Library,
+    *,
+    backend: str | None,
+    thorough: bool,
+    seconds: float,
+    algos: Sequence[str],
+) -> Tuning:
+    """The measuring that `tune` does, with nothing remembered."""
+    if place.hardware.simulated:
+        raise Unsupported(f"{place} is simulated, so its times would say nothing; tune on a real card")
     with place.current():
         contest = _Contest(spec, place, library)
         found = search(contest.spec, place, backend, slack=_SLACK)
         if found.best is None:
             raise (OutOfMemory if found.lacked_memory else Unsupported)(f"no kernel takes {spec} on {place}")
         near = [route for route in found.routes if route.time_us <= _SLACK * found.best.time_us]
-        contest.enter(itertools.chain([found.best], near, *(contest.pinned(name, backend) for name in names)))
+        contest.enter(itertools.chain([found.best], near, *(contest.pinned(name, backend) for name in algos)))
         if thorough:
             # Of a backend's routes, the quickest so far has the rewrites worth searching behind.
             by_key = {(route.backend, route.offer.kernel, route.steps): route for route in near}
@@ -211,7 +231,6 @@ def tune(
         timings = contest.time(finalists, rounds=9)
     best = min(finalists, key=lambda key: timings[key].device_us / (1 if key == untuned else _CLEAR_LEAD))
     time_us, hardware, versions = timings[best].device_us, store.hardware_of(place), store.versions_on(place)
-    saved = store.save(store.Winner(contest.spec, *best, time_us, best != untuned, hardware, versions))
-    forget_choices()
+    winner = store.Winner(contest.spec, *best, time_us, best != untuned, hardware, versions)
     candidates = tuple(contest.tried[key] for key in contest.ranked())
-    return Tuning(contest.spec, place.name, contest.tried[best], contest.tried[untuned], candidates, saved)
+    return Tuning(contest.spec, place.name, contest.tried[best], contest.tried[untuned], candidates, winner)

@@ -90,9 +90,10 @@ def diagnose(reader: Reader, worst: Element, spread: Spread) -> str | None:
             best, least = name, left / 2
     if best:
         return best
-    if spread.solid and where:
+    terms = float(np.mean(np.abs(near.ending.outer * near.ending.alpha) * near.spread) or math.nan)
+    if spread.solid and where and not np.abs(near.got - near.ending.limited(exact)).max() < _NOISE * terms:
         return f"unwritten {where}, probably: they alone are wrong, and no other known fault gives their values"
-    noise = unexplained / float(np.mean(np.abs(near.ending.outer * near.ending.alpha) * near.spread) or math.nan)
+    noise = unexplained / terms
     scattered = spread.wrong >= 8 and all(
         len(lines) >= min(4, spread.checked(i)) for i, lines in enumerate(spread.lines)
     )

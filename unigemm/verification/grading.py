@@ -101,13 +101,13 @@ def grade(reader: Reader, tile: Tile, allowed: Allowance, *, gpu: bool) -> Grade
     usual = np.zeros(tile.shape) if allowed.fixed else slack(error.usual * (spread + np.abs(total)))
     grades = np.where(within(usual), PASSED, FAILED)
     if grades.any() and not allowed.fixed:
-        worst = slack(_worst_sum_error(reader, tile, error))
+        worst = _worst_sum_error(reader, tile, error)
         # What an infinity turns into depends on the order of the steps, and an overflow makes one.
         infinite_input = ~np.isfinite(inner) & (~np.isfinite(got) | (np.abs(got) >= dtype.highest) | dtype.integer)
         overflow = (np.isinf(worst) | (size > epilogue.highest)) & (
             np.isfinite(inner) | (spec.accumulator == "float64")
         )
-        excused = within(worst) | infinite_input | overflow | reader.has_special_scales(tile)
+        excused = within(slack(worst)) | infinite_input | overflow | reader.has_special_scales(tile)
         grades[(grades > PASSED) & excused] = SUSPECT
     difference = np.where(same, 0, np.where(np.isnan(got - exact), np.inf, np.abs(got - exact)))
     telling = (spread * spec.alpha != 0) & (np.abs(exact) > tolerance + usual) & (exact == unlimited)

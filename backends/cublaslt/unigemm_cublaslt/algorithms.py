@@ -25,7 +25,7 @@ _MOST_LISTED = 2048
 
 
 class Settings(NamedTuple):
-    """An algorithm's id and its configuration. 0 is the default of each but `splitk`."""
+    """An algorithm's id and its configuration. 0 is the default of each but `splitk`, where -1 lets it choose."""
 
     id: int
     tile: int = 0
@@ -56,9 +56,9 @@ def parse_settings(name: str) -> Settings | Refusal:
         settings = Settings(**{key: int(_WORDS.get(key, {}).get(value, value)) for key, value in pairs})
     except (TypeError, ValueError):
         return Refusal(f"its algorithms are named by id=N, and optionally {'=, '.join(Settings._fields[1:])}=")
-    if not all(0 <= value < 2**15 for value in settings):
+    if not all(0 <= value < 2**15 for value in settings._replace(splitk=abs(settings.splitk))):
         return Refusal("a setting is out of range")
-    return settings._replace(splitk=max(settings.splitk, 1))
+    return settings._replace(splitk=settings.splitk or 1)
 
 
 class Algorithm(ctypes.Structure):
