@@ -204,15 +204,19 @@ class Matmul:
         staged = ctypes.c_uint64()
         staged_at, set_attribute, matmul = ctypes.addressof(staged), lt.matmul_desc_set_attribute, lt.matmul
 
-        def launch(pointers: Sequence[int], stream: int, _alive: object = (self, chosen, factors)) -> None:
+        def multiply(pointers: Sequence[int], stream: int, _alive: object = (self, chosen, factors)) -> None:
+            matmul(
+                handle, operation, alpha, pointers[a], a_layout, pointers[b], b_layout,
+                beta, pointers[c] if has_c else 0, c_layout, pointers[d], d_layout,
+                algorithm, pointers[WORKSPACE], workspace_bytes, stream,
+            )  # fmt: skip
+
+        def point_and_multiply(pointers: Sequence[int], stream: int) -> None:
             with lock:
                 for attribute, slot in attributes:
                     staged.value = pointers[slot]
                     set_attribute(operation, attribute, staged_at, 8)
-                matmul(
-                    handle, operation, alpha, pointers[a], a_layout, pointers[b], b_layout,
-                    beta, pointers[c] if has_c else 0, c_layout, pointers[d], d_layout,
-                    algorithm, pointers[WORKSPACE], workspace_bytes, stream,
-                )  # fmt: skip
+                multiply(pointers, stream)
 
+        launch: Launch = point_and_multiply if attributes else multiply
         return self._whole.one_by_one(launch) if self._whole.needs_loop else launch
