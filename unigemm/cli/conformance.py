@@ -63,13 +63,13 @@ def conformance(
             task = bar.add_task("cases", total=None)
             columns = run_matrix(cases, settings, lambda done, total: bar.update(task, completed=done, total=total))
 
+    for flag, (path, render) in files.items():  # first, since a pipe that is closed early ends the command
+        with replacing(flag, path) as draft:
+            draft.write_text(render(columns), "utf-8")
     if as_json:
         typer.echo(to_json(columns))
     else:
         reports.show(columns, Console(highlight=False))
-    for flag, (path, render) in files.items():
-        with replacing(flag, path) as draft:
-            draft.write_text(render(columns), "utf-8")
     if any(column.failures for column in columns):
         raise typer.Exit(1)
     if not any(cell.status in (NATIVE, LOWERED) for column in columns for cell in column.cells):

@@ -14,6 +14,8 @@ from unigemm.conformance.catalogue import all_cases
 from unigemm.conformance.results import FAILED, LOWERED, NATIVE, NOT_RUN, STATUSES, UNSUPPORTED, Column, groups_of
 
 _STYLES = {NATIVE: "green", LOWERED: "cyan", FAILED: "bold red", UNSUPPORTED: "yellow", NOT_RUN: "dim"}
+_MARKS = {NATIVE: "n", LOWERED: "l", FAILED: "F", UNSUPPORTED: "u", NOT_RUN: "-"}
+_WORDS_WIDTH = 26  # that a column needs to spell its statuses out
 _PROPERTIES = {"repeatable": "repeats bit for bit", "batch_invariant": "batch-invariant"}
 _MOST_FAILURES_SHOWN = 20
 # What a crashing backend prints can hold characters that XML forbids and that a terminal obeys.
@@ -24,14 +26,15 @@ def _printable(text: object) -> str:
     return _CONTROL.sub("\ufffd", str(text))
 
 
-def _summary(counts: Counter[str]) -> Text:
-    return Text(", ").join(Text(f"{counts[status]} {status}", _STYLES[status]) for status in STATUSES if counts[status])
+def _summary(counts: Counter[str], brief: bool) -> Text:
+    parts = (Text(f"{counts[x]}{_MARKS[x] if brief else ' ' + x}", _STYLES[x]) for x in STATUSES if counts[x])
+    return Text(" " if brief else ", ").join(parts)
 
 
-def _rows(columns: Sequence[Column]) -> list[tuple[str, list[Text]]]:
+def _rows(columns: Sequence[Column], brief: bool = False) -> list[tuple[str, list[Text]]]:
     """The matrix by group, then its totals and properties."""
-    rows = [(group, [_summary(column.counts(group)) for column in columns]) for group in groups_of(columns)]
-    rows.append(("all", [_summary(column.counts()) for column in columns]))
+    rows = [(group, [_summary(column.counts(group), brief) for column in columns]) for group in groups_of(columns)]
+    rows.append(("all", [_summary(column.counts(), brief) for column in columns]))
     return rows + [(label, [Text(str(x.tally(name))) for x in columns]) for name, label in _PROPERTIES.items()]
 
 
@@ -46,9 +49,12 @@ def show(columns: Sequence[Column], console: Console) -> None:
         table = Table("cases", box=None, pad_edge=False)
         for column in live:
             table.add_column(Text(_printable(column.title)))
-        for label, cells in _rows(live):
+        brief = (len(live) + 1) * _WORDS_WIDTH > console.width
+        for label, cells in _rows(live, brief):
             table.add_row(Text(_printable(label)), *cells, style="bold" if label == "all" else None)
         console.print(table)
+        if brief:
+            console.print(Text(", ".join(f"{mark} {status}" for status, mark in _MARKS.items())))
         console.print()
 
     def say(line: str, style: str = "") -> None:
