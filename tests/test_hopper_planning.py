@@ -51,7 +51,10 @@ def test_layers_run_as_they_are(name, m):
 
 @pytest.mark.parametrize(
     "text",
-    ["a=bfloat16 c=bfloat16", "a=float16:1,16", "a=bfloat16@2", "a=int8 d=float16", "a=float16 d=float8_e4m3fn"],
+    [
+        *("a=bfloat16 c=bfloat16", "a=float16:1,16", "a=bfloat16@2", "a=int8 d=float16", "a=float16 d=float8_e4m3fn"),
+        *(f"a={FP8} a_block=[1,-1] a_scale=bfloat16", f"a={FP8} a_block=[3,-1]"),
+    ],
 )
 def test_other_operands_are_rewritten_around_the_weights(text):
     found = route(GemmSpec.parse(f"m=16 n=4096 k=4096 b=int4 b_block=[128,1] {text}"))

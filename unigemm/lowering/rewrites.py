@@ -139,8 +139,13 @@ def tidy(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
     """Copies what is strided, broadcast or unaligned, and pads sizes to whole vectors."""
     spec = lowered.spec
     if spec.b.dtype in FOUR_BIT:
-        if not _is_tidy(spec.a, spec.a.shape, False):
-            yield lowered.change({"a": _scratch(spec.a.dtype, spec.a.shape, [spec.a])})
+        copies = {} if _is_tidy(spec.a, spec.a.shape, False) else {"a": _scratch(spec.a.dtype, spec.a.shape, [spec.a])}
+        yield lowered.change(copies)
+        if spec.a_scale and spec.a_block[1] < 0 and not spec.a_zero:
+            # One float32 for each row, which is what a kernel for packed weights is likeliest to read.
+            by_row = ArraySpec.dense("float32", grid_shape(spec.a.shape, (1, -1)))
+            if spec.a_scale != by_row:
+                yield lowered.change(copies | {"a_scale": by_row}, a_block=(1, -1))
     elif not (spec.a_zero or spec.b_zero):
         yield _tidied(lowered, along_k=False)
         yield _tidied(lowered, along_k=True)
