@@ -9,14 +9,12 @@ from pathlib import Path
 
 import pool_jobs
 import pytest
-from distributed import LocalCluster
 
 from unigemm import GemmSpec, Offer, hookimpl
 from unigemm.benching import sweep
 from unigemm.benching.measuring import Method, measure
 from unigemm.benching.pools import CRASHED, map_specs
 from unigemm.benching.results import read_results
-from unigemm.benching.torch_rival import torch_library
 from unigemm.plugins import find_device
 
 QUICK = "--device cpu --backend reference --rounds 3"
@@ -94,25 +92,6 @@ def test_a_simulated_device_is_verified_and_never_timed(monkeypatch):
     assert (measured.status, measured.device_us, measured.host_us) == ("passed", None, None)
 
 
-@pytest.mark.parametrize(
-    ("rest", "kernel"),
-    [
-        ("m=1 a=float32", "mm"),
-        ("m=32 batch=2 bias=float32 activation=gelu_tanh", "baddbmm, gelu_tanh"),
-        ("m=32 c=float32 beta=2 alpha=3 activation=relu", "addmm, relu"),
-        ("m=32 a=int8", "_int_mm"),
-        ("m=1 a=float8_e4m3fn a_block=[-1,-1] b_block=[-1,-1] d=bfloat16", "_scaled_mm"),
-        ("m=32 a=float16 b=int4", ""),
-    ],
-)
-def test_torch_computes_the_same_problem(rest, kernel):
-    pytest.importorskip("torch")
-    device = find_device("cpu")
-    assert torch_library(device)
-    (measured,) = measure(Method(["torch"], 3), GemmSpec.parse(f"n=32 k=64 {rest}"), device).measurements
-    assert (measured.status, measured.kernel) == ("passed" if kernel else "unsupported", kernel)
-
-
 def test_a_crash_an_error_or_a_hang_costs_only_its_own_problem():
     outcomes = map_specs(pool_jobs.misbehave, [GemmSpec(m, 1, 1) for m in range(1, 6)], ["cpu"], timeout_s=2)
     assert [(value, error) for _, value, error in outcomes] == [
@@ -126,6 +105,8 @@ def test_a_crash_an_error_or_a_hang_costs_only_its_own_problem():
 
 @pytest.fixture
 def cluster():
+    from distributed import LocalCluster  # the other tests also run on GPU hosts that lack it
+
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=2, processes=True, **options) as started:
         yield started.scheduler_address

@@ -84,13 +84,30 @@ def test_an_mlp_without_a_gate(listing):
         ),
     ],
 )
-@pytest.mark.parametrize("exemption", [{"ignore": ["re:.*self_attn.*"]}, {"exclude_modules": ["model.*.self_attn"]}])
+@pytest.mark.parametrize(
+    "exemption",
+    [
+        {"ignore": ["re:.*self_attn.*"]},
+        {"exclude_modules": ["model.*.self_attn"]},
+        {"ignored_layers": ["q_proj", "o_proj"]},
+    ],
+)
 def test_quantized_models(listing, settings, want, exemption):
     entries = listing(DENSE | {"quantization_config": settings | exemption}, "--tokens 4").json
     types = {x["label"]: (x["a"], x["b"], x.get("a_block"), x.get("b_block")) for x in entries}
     assert types["down"] == types["gate_up"] == want
     assert types["qkv"] == types["lm_head"] == ("float16", "float16", None, None)
     assert listing(entries).json == entries
+
+
+def test_a_quantized_model_runs(cli):
+    small = DENSE | {"hidden_size": 64, "intermediate_size": 40, "head_dim": 8}
+    for settings in ({"quant_method": "awq", "zero_point": True}, {"quant_method": "mxfp4"}, {"quant_algo": "NVFP4"}):
+        Path("config.json").write_text(json.dumps(small | {"quantization_config": settings}))
+        rows = cli("bench . --tokens 2 --device cpu --backend reference --rounds 3 --in-process --json").json[
+            "problems"
+        ]
+        assert [row["measurements"][0]["status"] for row in rows] == ["passed"] * 5
 
 
 def test_a_folder_with_modelopts_own_file(cli):

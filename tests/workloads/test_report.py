@@ -63,6 +63,13 @@ def test_a_ratio_counts_calls_and_only_shared_problems(cli, two_cards):
     assert "it cannot" in cli("report a.json b.json").out
 
 
+def test_the_conclusion_says_when_problems_disagree(cli):
+    write_run("a.json", "Card", {1: {"torch": 10, "lt": 5}, 2: {"torch": 100, "lt": 215}, 3: {"torch": 1, "lt": 1}})
+    report = cli("report a.json --json --note 'At 400 W.'").json
+    assert report["conclusions"][0].endswith("221 us against 111 us. It is faster on 1 of them, and slower on 1.")
+    assert report["caveats"] == ["At 400 W."]
+
+
 def test_parts_of_one_run_merge_and_repeats_stay_apart(cli):
     for name, m in (("a", 1), ("b", 2), ("c", 2)):
         write_run(f"{name}.json", "Card", {m: {"lt": 10}})
@@ -126,6 +133,11 @@ def test_the_page_starts_with_the_conclusion_and_needs_no_network(cli, two_cards
     for address in page.addresses:
         assert address.startswith("data:image/svg+xml;base64,")
         assert "TFLOP/s" in "".join(ElementTree.fromstring(base64.b64decode(address.partition(",")[2])).itertext())
+
+
+def test_the_results_in_the_docs_still_open(cli):
+    results = Path(__file__).parents[2] / "docs/report/h100.json"
+    assert cli(f"report --baseline '{results}' '{results}' --json").json["timed"] > 50
 
 
 def test_text_from_files_stays_text(cli):

@@ -15,7 +15,7 @@ from unigemm.reporting.comparison import Comparison
 from unigemm.reporting.gate import TOLERANCE_PERCENT, Verdict, gate
 from unigemm.reporting.runs import load_run, load_runs, split_name
 from unigemm.workloads.describing import summary
-from unigemm.workloads.text import real
+from unigemm.workloads.text import printable, real
 
 
 class Form(enum.StrEnum):
@@ -63,6 +63,7 @@ def report(
     form: Annotated[Form, typer.Option("--format", help="What to print.")] = Form.TERMINAL,
     against: Annotated[str | None, typer.Option(help="The reference for speed-ups, by part of its name.")] = None,
     price: Annotated[list[str] | None, typer.Option(metavar="DEVICE=AMOUNT", help="For an hour of a device.")] = None,
+    note: Annotated[list[str] | None, typer.Option(help="A remark of your own, to go under the conclusion.")] = None,
     baseline: Annotated[str | None, typer.Option(help="Exit with 1 if the run is worse than this earlier one.")] = None,
     tolerance: Annotated[
         float, typer.Option(min=0, help="The slowdown, in percent, that --baseline always allows.")
@@ -82,7 +83,9 @@ def report(
         if path.suffix.lower() == ".json" and path.exists() and b"unigemm_results" in path.read_bytes():
             raise InvalidProblem(f"--output is {path}, which holds the results of a run; name another file")
     verdict = gate(load_run(baseline), load_run(files[0]), real("--tolerance", tolerance)) if baseline else None
-    comparison = Comparison(load_runs(arguments), against, dict(map(_price, price or ())))
+    comparison = Comparison(
+        load_runs(arguments), against, dict(map(_price, price or ())), [*map(printable, note or ())]
+    )
     for path in output or ():
         with replacing("--output", path) as draft:
             draft.write_text(forms.BY_SUFFIX[draft.suffix](comparison), "utf-8")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -89,7 +90,8 @@ def _families(drawn: Sequence[Style]) -> dict[str, set[GemmSpec]]:
         families.setdefault(", ".join(filter(None, (*words, describing.details(spec)))), set()).add(spec)
     lengths = {name: len({spec.m for spec in specs}) for name, specs in families.items()}
     longest = sorted(families, key=lambda name: -lengths[name])[:_MOST_PANELS]
-    return {name: families[name] for name in longest if lengths[name] > 1}
+    least = 3 if any(length > 2 for length in lengths.values()) else 2  # two points make a poor sweep
+    return {name: families[name] for name in longest if lengths[name] >= least}
 
 
 def throughput(drawn: Sequence[Style]) -> Iterator[Chart]:
@@ -100,6 +102,8 @@ def throughput(drawn: Sequence[Style]) -> Iterator[Chart]:
         axes = _axes("m (rows, or tokens)")
         for style in drawn:
             points = [(spec.m, rate) for spec, rate in _rates(style.series).items() if spec in specs]
+            # A line breaks where its series lacks an m, or it would suggest a speed that nobody measured.
+            points += [(m, math.nan) for m in {spec.m for spec in specs} - {m for m, _ in points}]
             style.draw(axes, points, joined=caption in families)
         yield _chart(caption, axes)
 

@@ -65,6 +65,7 @@ class Standing(NamedTuple):
     typical_speedup: float | None  # the geometric mean, in which every problem weighs the same
     cost: float | None  # of a million passes through the shared problems
     reference_cost: float | None
+    ratios: Sequence[float]  # the speed-up on each shared problem
 
     @property
     def speedup(self) -> float | None:
@@ -74,8 +75,14 @@ class Standing(NamedTuple):
 class Comparison:
     """Some runs, side by side. `prices` are for an hour, by part of a run's name; `against` is part of a series's."""
 
-    def __init__(self, runs: Sequence[Run], against: str | None = None, prices: Mapping[str, float] = {}) -> None:
-        self.runs = runs
+    def __init__(
+        self,
+        runs: Sequence[Run],
+        against: str | None = None,
+        prices: Mapping[str, float] = {},
+        notes: Sequence[str] = (),
+    ) -> None:
+        self.runs, self.notes = runs, notes
         self.series = [series for run in runs for series in series_of(run)]
         self.backends = [series for series in self.series if series.backend != CHOICE]
         # Every side is weighted by the same counts. Other tools do not know them, so ours come first.
@@ -114,7 +121,7 @@ class Comparison:
         times = total_us(series, shared), total_us(reference, shared)
         typical = statistics.geometric_mean(ratios) if ratios else None
         whole_us = total_us(series, list(series.times_us))
-        return Standing(series, whole_us, len(shared), *times, typical, cost(series), cost(reference))
+        return Standing(series, whole_us, len(shared), *times, typical, cost(series), cost(reference), ratios)
 
 
 def _listed(names: Sequence[str]) -> str:

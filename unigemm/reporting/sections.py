@@ -84,7 +84,13 @@ def _claim(standing: Standing, reference: Series) -> str:
     else:
         pace = f"{_digits(speedup)} times as fast as" if speedup > 1 else f"{_digits(1 / speedup)} times as slow as"
     times = f"{_duration(standing.shared_us).text} against {_duration(standing.reference_us).text}"
-    return f"{name} is {pace} {reference.name} on the {_problems(standing.shared)} that both ran: {times}."
+    claim = f"{name} is {pace} {reference.name} on the {_problems(standing.shared)} that both ran: {times}."
+    # The largest problems rule a sum, and may hide that the small ones go the other way.
+    faster, slower = (
+        sum(ratio >= _TIE for ratio in standing.ratios),
+        sum(ratio <= 1 / _TIE for ratio in standing.ratios),
+    )
+    return claim + f" It is faster on {faster} of them, and slower on {slower}." * bool(faster and slower)
 
 
 def _agreement(comparison: Comparison) -> str | None:
@@ -127,7 +133,7 @@ def caveats(comparison: Comparison) -> list[str]:
     rows = (row for run in comparison.runs if not run.results.imported_from for row in run.results.rows.values())
     if any(row.count != comparison.problems[row.spec].count for row in rows):
         notes.append("The runs differ in their numbers of calls. Those of the first run that has a problem are used.")
-    return notes + [remark for run in comparison.runs for remark in run.remarks]
+    return [*notes, *(remark for run in comparison.runs for remark in run.remarks), *comparison.notes]
 
 
 def standings(comparison: Comparison) -> Table:

@@ -1,6 +1,7 @@
 """The types in which a model's layers run, from the quantization that its config describes."""
 
 import fnmatch
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from unigemm.workloads.recipes import (
 from unigemm.workloads.text import blaming, load_json, one_of, opened, shown, whole
 
 _EXEMPTING = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
+_MOST_PATTERNS = 1000
 _FP4 = "float4_e2m1fn"
 _NARROW_TYPES = {"int4": "int4", "int8": "int8", "float8": E4M3, "float4": _FP4}
 
@@ -135,11 +137,20 @@ class ModelTypes:
         if self.quantized.get("b") == _FP4:
             self.notes.append(f"fp4 weights are listed with {self.wide} activations")
         lists = [settings[key] for key in _EXEMPTING if isinstance(settings.get(key), list)]
-        self._exempt = [_pattern(name) for names in lists for name in names if isinstance(name, str)]
+        names = {name for names in lists for name in names if isinstance(name, str)}
+        # Some configs list every module by name, which would make thousands of patterns.
+        self._exempt = {name for name in names if re.fullmatch(r"[\w.]+", name)}
+        if len(names - self._exempt) > _MOST_PATTERNS:
+            raise InvalidProblem(f"it exempts modules by over {_MOST_PATTERNS} patterns; choose the types with --dtype")
+        self._patterns = [_pattern(name) for name in sorted(names - self._exempt)]
 
     def quantizes(self, module: str) -> bool:
         """Whether the config does not exempt the module of this name."""
-        return not any(pattern.match(name) for pattern in self._exempt for name in (module, f"language_model.{module}"))
+        nested = f"language_model.{module}"
+        parts = nested.split(".")
+        runs = (".".join(parts[start:end]) for start, end in itertools.combinations(range(len(parts) + 1), 2))
+        matched = any(pattern.match(name) for pattern in self._patterns for name in (module, nested))
+        return self._exempt.isdisjoint(runs) and not matched
 
 
 def _pattern(name: str) -> re.Pattern[str]:
