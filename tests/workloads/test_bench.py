@@ -2,9 +2,11 @@
 
 import functools
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pool_jobs
@@ -13,8 +15,9 @@ import pytest
 from unigemm import GemmSpec, Offer, hookimpl
 from unigemm.benching import sweep
 from unigemm.benching.measuring import Method, measure
-from unigemm.benching.pools import CRASHED, map_specs
+from unigemm.benching.pools import CRASHED, map_specs, open_pool
 from unigemm.benching.results import read_results
+from unigemm.errors import InvalidProblem
 from unigemm.plugins import find_device
 
 QUICK = "--device cpu --backend reference --rounds 3"
@@ -103,12 +106,16 @@ def test_a_crash_an_error_or_a_hang_costs_only_its_own_problem():
     ]
 
 
-@pytest.fixture
-def cluster():
+def local_cluster(workers, threads):
     from distributed import LocalCluster  # the other tests also run on GPU hosts that lack it
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=2, processes=True, **options) as started:
+    return LocalCluster(n_workers=workers, threads_per_worker=threads, processes=True, **options)
+
+
+@pytest.fixture
+def cluster():
+    with local_cluster(2, 2) as started:
         yield started.scheduler_address
 
 
@@ -131,3 +138,35 @@ def test_dask_workers_on_one_device_take_turns(cluster, tmp_path):
 def test_without_dask_the_remedy_is_named(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     assert "[dask]" in cli("bench smoke --scheduler tcp://127.0.0.1:1", 2).err
+
+
+def test_dask_does_not_blame_a_crash_on_the_problem_that_waits_behind_it():
+    def job(spec, device):
+        time.sleep(0.2)  # so that the other is surely waiting
+        return os._exit(1) if spec.m == 2 else spec.m
+
+    with local_cluster(1, 1) as started:
+        outcomes = list(map_specs(job, [GemmSpec(m, 1, 1) for m in (2, 3, 4)], ["cpu"], started.scheduler_address))
+    assert sorted((spec.m, value, error) for spec, value, error in outcomes) == [
+        (2, None, CRASHED),
+        (3, 3, None),
+        (4, 4, None),
+    ]
+
+
+def test_a_worker_that_comes_to_have_another_device_gives_no_result(cluster):
+    def become_another(device):
+        device.hardware = device.hardware._replace(model="Other Card")
+
+    with open_pool(["cpu"], cluster) as pool:
+        pool.survey(become_another)
+        with pytest.raises(InvalidProblem, match="has Other Card, but the run is on"):
+            next(pool.map(pool_jobs.misbehave, [GemmSpec(1, 1, 1)]))
+
+
+def test_problems_left_from_another_workload_are_pointed_out(cli):
+    write_shapes([1, 2])
+    assert "earlier problems" not in cli(f"bench shapes.csv -o out.json --in-process {QUICK}").err
+    write_shapes([3])
+    assert "keeps 2 earlier problems" in cli(f"bench shapes.csv -o out.json --in-process {QUICK}").err
+    assert list(stored()) == [1, 2, 3]

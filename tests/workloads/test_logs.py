@@ -1,5 +1,6 @@
 """Logs and lists of shapes, and the commands that are written from them."""
 
+import os
 import shlex
 import tracemalloc
 from pathlib import Path
@@ -282,3 +283,67 @@ def test_record_counts_each_call_once(tmp_path):
     assert [entry.count for entry in inner.ranked()] == [1, 1, 1]
     outer.save(tmp_path / "recorded.json")
     assert read_workload(tmp_path / "recorded.json").entries == outer.entries
+
+
+@pytest.mark.parametrize("tail", ["| tail -n 1", "; sort -k 2", "&& head -n 3 log", "2>&1 | grep -m 1 us", "> out"])
+def test_the_rest_of_a_shell_line_is_not_the_commands(listing, tail):
+    text = f"hipblaslt-bench -m 96 -n 7 -k 32 --transA T --bias_vector {tail}  # 5 calls"
+    assert counts(listing(text)) == {layer("a=float16 bias=float16"): 5}
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("hipblaslt-bench - the results of May", "the command names no product"),
+        ("hipblaslt-bench -m96 -n7 -k32", "a size is joined to its flag"),
+        ("hipblaslt-bench -m 1 && hipblaslt-bench -n 2", "it holds several commands"),
+        (TRACE[:200] + TRACE, "several calls are mixed"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_line_that_is_not_one_call_is_skipped(listing, line, reason):
+    printed = listing(f"{PROFILE}\n{line}\n")
+    assert counts(printed) == {layer("a=float16"): 64}
+    assert f"(line 2): {reason}" in printed.err
+
+
+def test_damaged_output_is_not_filled_in_with_defaults(listing):
+    cut = BENCH_OUTPUT[: BENCH_OUTPUT.rindex("2,f16")]
+    assert "line 2: it has 6 cells, but the header has 10" in listing(cut, status=2).err
+    stamped = "".join(f"12:00:01 {line}" for line in BENCH_OUTPUT.splitlines(keepends=True))
+    assert "line 2: transA is" in listing(stamped, status=2).err
+
+
+@pytest.mark.parametrize("column", ["a_type", "precision", "dtype"])
+def test_one_type_in_a_column_major_table_serves_every_matrix(listing, column):
+    assert counts(listing(f"transA,transB,m,n,k,{column}\nT,N,96,7,32,f16_r\n")) == {layer("a=float16"): 1}
+
+
+@pytest.mark.parametrize("text", ["m,n,k\n7,96,32\n", "transA,transB,m,n,k\nT,N,96,7,32\n", TESTS])
+def test_a_dtype_means_the_same_for_every_list(listing, text):
+    scaled = layer("a=float8_e4m3fn a_scale=float32 b_scale=float32 d=bfloat16")
+    assert counts(listing(text, "--dtype fp8")) == {scaled: 1}
+    assert counts(listing(text, "--dtype int8")) == {layer("a=int8 d=int32"): 1}
+
+
+def test_flags_that_a_source_has_no_use_for_are_not_passed_over(cli, listing):
+    for text in (TRACE, '[{"m": 7, "n": 96, "k": 32}]'):
+        for flags in ("--tp 8", "--tokens 4"):
+            assert "leave out --tokens and --tp" in listing(text, flags, status=2).err
+        assert "--dtype is not used" in listing(text, "--dtype fp8").err
+    assert "--dtype is not used" not in listing("m,n,k\n1,2,3\n", "--dtype w4a8").err
+    assert "--tp splits a model" in cli("workload square --tp 8", 2).err
+    assert "no w4a16 form" in listing(TESTS, "--dtype w4a16", status=2).err
+
+
+@pytest.mark.parametrize("title", ["Layers:", "tests:", "layers: [0, 1, 2]", "Layers:\n- the first two"])
+def test_a_title_does_not_make_a_file_yaml(listing, title):
+    assert counts(listing(f"{title}\n{SHAPES}")) == {layer("a=float16"): 3}
+
+
+def test_yaml_in_a_pipe_is_refused_and_not_half_read(cli):
+    reader, writer = os.pipe()
+    os.write(writer, TESTS.encode())
+    os.close(writer)
+    with os.fdopen(reader):
+        assert "YAML cannot be read from a pipe" in cli(f"workload /dev/fd/{reader}", 2).err

@@ -129,6 +129,9 @@ def test_a_folder_with_modelopts_own_file(cli):
         ({"num_hidden_layers": 10**9}, "", "num_hidden_layers is 1000000000"),
         ({"quantization_config": {"quant_method": "new"}}, "", "--dtype"),
         ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, "", "not a regular expression"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:(.*)*!"]}}, "", "may take hours"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:" + ".*" * 20 + "!"]}}, "", "may take hours"),
+        ({"moe_num_experts": 64}, "", "'moe_num_experts' is not read"),
     ],
 )
 def test_bad_configs(listing, changes, flags, message):
@@ -140,3 +143,23 @@ def test_suites_take_tokens_and_types(cli, name):
     entries = cli(f"workload {name} --json --tokens 256 --tokens 512 --dtype w4a8").json
     assert {entry["m"] for entry in entries} == {256, 512}
     assert (entries[0]["a"], entries[0]["b"]) == (FP8, "int4")
+
+
+def test_experts_get_no_more_rows_than_there_are_tokens_to_route(listing):
+    entries = listing(DENSE | EXPERTS, "--tokens 9").json  # 18 visits to 16 experts, in each of 3 blocks
+    assert {x["m"]: x["count"] for x in entries if x["label"] == "expert down"} == {1: 14 * 3, 2: 2 * 3}
+
+
+def test_other_families_words_for_key_heads_and_shared_experts(listing):
+    mistral = {"dim": 64, "hidden_dim": 96, "n_heads": 4, "n_kv_heads": 2, "n_layers": 1}
+    assert shapes(listing(mistral, "--tokens 1"))["qkv"] == (1, 128, 64, 1)
+    bigcode = {"model_type": "gpt_bigcode", "n_embd": 64, "n_head": 4, "n_layer": 1, "multi_query": True}
+    found = shapes(listing(bigcode, "--tokens 1"))
+    assert (found["qkv"], found["up"]) == ((1, 96, 64, 1), (1, 256, 64, 1))
+    shared = DENSE | EXPERTS | {"n_shared_experts": None, "num_shared_experts": 3}
+    assert shapes(listing(shared, "--tokens 1"))["shared down"] == (1, 640, 600, 3)
+
+
+def test_a_gate_that_is_a_guess_is_marked_as_assumed(listing):
+    assert "assumed to have a gate" in listing(DENSE | {"model_type": "vit", "hidden_act": "gelu"}).err
+    assert "assumed to have a gate" not in listing(DENSE | {"model_type": "llama", "hidden_act": "silu"}).err

@@ -187,6 +187,7 @@ def test_the_gate_sees_a_worse_choice_of_backend(cli):
     ("arguments", "message"),
     [
         ("--baseline a.json b.json", "leave out --baseline"),
+        ("--baseline '' b.json", "--baseline is empty"),
         ("a.json -o a.json", "holds an input"),
         ("a.json -o b.json", "holds the results of a run"),
         ("a.json -o report.pdf", ".html"),
@@ -208,6 +209,7 @@ def test_bad_arguments(cli, two_cards, arguments, message):
         ('"unigemm_results": 1', '"unigemm_results": 2', "upgrade unigemm"),
         ('"device_us": 10,', '"device_us": NaN,', "problems[0].measurements[0].device_us is nan"),
         ('"device_us": 10,', '"device_us": "fast",', "device_us is 'fast'"),
+        ('"device_us": 10,', '"device_us": 1e-320,', "which no call takes"),
         ('"passed"', '"great"', "a status is 'great'"),
         ('"model"', '"make"', "machine.model is None"),
         ("}]}]}", "", "line 1 is not valid JSON"),
@@ -217,3 +219,31 @@ def test_damaged_results(cli, two_cards, old, new, message):
     text = Path("a.json").read_text().replace(', "a_later_field": 1', "")
     Path("a.json").write_text(text.replace(old, new))
     assert message in cli("report a.json", 2).err
+
+
+def test_files_that_name_no_device_are_not_taken_for_one_machine(cli):
+    for m in (1, 2):
+        Path(f"{m}.csv").write_text(f"GemmTunableOp_Half_TN,tn_96_{m}_32,Gemm_1,0.02\n")
+    assert [x["timed"] for x in cli("report 1.csv 2.csv --json").json["standings"]] == [1, 1]
+    assert [x["timed"] for x in cli("report Mine=1.csv Mine=2.csv --json").json["standings"]] == [2]
+
+
+def test_an_absurd_imported_time_is_refused(cli):
+    Path("tuned.csv").write_text("GemmTunableOp_Half_TN,tn_96_7_32,Gemm_1,1e-320\n")
+    assert "(line 1): the time is '1e-320'" in cli("report tuned.csv", 2).err
+
+
+def test_shared_problems_without_calls_give_no_ratio(cli):
+    write_run("a.json", "Card", {1: {"torch": 10, "lt": 5}}, {1: 0})
+    assert "shares only problems with no calls" in cli("report a.json").out
+
+
+def test_two_schemes_of_scales_are_two_sweeps(cli):
+    plain = {"n": 256, "k": 256, "a": "float8_e4m3fn", "d": "bfloat16"}
+    write_run("a.json", "Card", {m: {"lt": 10} for m in range(6)})
+    content = json.loads(Path("a.json").read_text())
+    for at, row in enumerate(content["problems"]):
+        row["spec"] = plain | {"m": 1 + at // 2} | ({"a_block": [1, 128], "b_block": [128, 128]} if at % 2 else {})
+    Path("a.json").write_text(json.dumps(content))
+    cli("report a.json -o report.html")
+    assert re.findall(r"to bf16, weights (\S+)</figcaption>", Path("report.html").read_text()) == ["e4m3", "e4m3/128"]

@@ -1,15 +1,24 @@
 """A pool made of the workers of a Dask cluster."""
 
+import platform
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from importlib import import_module
 
-from unigemm.benching.pools import CRASHED, Job, Outcome, Pool, T, ask, described, perform
+from unigemm.benching.pools import CRASHED, Job, Outcome, Pool, T, ask, described, own_device, perform
 from unigemm.device import Device
 from unigemm.errors import BackendError, InvalidProblem, Unsupported
 from unigemm.spec import GemmSpec
 
 _PATIENCE_S = 30  # for the scheduler, and then for its first worker
+
+
+def _perform_on(model: str, job: Job[T], spec: GemmSpec, device_name: str | None, timeout_s: float) -> Outcome[T]:
+    """Workers may join at any time, so each must show that it has the device that the results will name."""
+    if (own := own_device(device_name).hardware.model) != model:
+        remedy = "stop that worker, and run again to resume"
+        raise InvalidProblem(f"a worker on {platform.node()} has {own}, but the run is on {model}; {remedy}")
+    return perform(job, spec, device_name, timeout_s)
 
 
 class ClusterPool(Pool):
@@ -37,9 +46,21 @@ class ClusterPool(Pool):
             raise BackendError(f"the cluster at {self._address} cannot work: {described(error)}; {remedy}") from error
 
     def map(self, job: Job[T], specs: Iterable[GemmSpec]) -> Iterator[Outcome[T]]:
+        suspects = []
+        for outcome in self._together(job, specs):
+            if outcome.error == CRASHED:
+                suspects.append(outcome)
+            else:
+                yield outcome
+        # Dask blames a worker's end on the specs that were only waiting there too. Alone, each answers for itself.
+        for outcome in suspects:
+            yield from self._together(job, [outcome.spec]) if len(suspects) > 1 else [outcome]
+
+    def _together(self, job: Job[T], specs: Iterable[GemmSpec]) -> Iterator[Outcome[T]]:
         # A timing is no pure function of its spec, and Dask would otherwise reuse an earlier one.
         submitted = {
-            self._client.submit(perform, job, spec, self._device, self._timeout_s, pure=False): spec for spec in specs
+            self._client.submit(_perform_on, self.model, job, spec, self._device, self._timeout_s, pure=False): spec
+            for spec in specs
         }
         for future in self._dask.as_completed(list(submitted), loop=self._client.loop):
             spec = submitted.pop(future)

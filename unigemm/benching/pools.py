@@ -106,6 +106,8 @@ def described(error: BaseException) -> str:
 class Pool(abc.ABC):
     """Workers, each with one device. Functions and what they return must be picklable."""
 
+    model = ""  # of the device that every worker has, once the pool is open
+
     @abc.abstractmethod
     def survey(self, question: Callable[[Device], T]) -> list[T]:
         """Each worker's answer about its device."""
@@ -231,6 +233,7 @@ def open_pool(
     with closing(make(devices, timeout_s)) as pool:
         if len(models := sorted(set(pool.survey(_model)))) > 1:
             raise InvalidProblem(f"the workers have {' and '.join(models)}, whose times differ; run on each in turn")
+        pool.model = models[0]
         yield pool
 
 

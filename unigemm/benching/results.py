@@ -12,7 +12,7 @@ from typing import Any
 from unigemm.errors import InvalidProblem
 from unigemm.spec import GemmSpec
 from unigemm.workloads.listed import checked_spec
-from unigemm.workloads.text import LARGEST_COUNT, blaming, load_json, opened, printable, shown
+from unigemm.workloads.text import LARGEST_COUNT, blaming, load_json, microseconds, opened, printable, shown
 from unigemm.workloads.workload import json_list
 
 FORMAT = 1
@@ -93,6 +93,8 @@ class Results:
         for row in rows:
             if unknown := [each.status for each in row.measurements if each.status not in STATUSES]:
                 raise InvalidProblem(f"a status is {shown(unknown[0])}, not one of {', '.join(STATUSES)}")
+            for each in row.measurements:
+                microseconds("device_us", each.device_us or 0)
         machine, date = _typed("machine", content.get("machine"), Machine), _typed("date", content.get("date", ""), str)
         return cls(machine, {row.spec: row for row in rows}, date)
 

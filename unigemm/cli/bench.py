@@ -80,6 +80,8 @@ def bench(
         sweep = Sweep(pool, entries, Method(backend or (), rounds, check_all), earlier)
         results, done = sweep.results, len(entries) - len(sweep.pending)
         remark(f"on {results.machine.model}" + "; nothing is timed on a simulator" * results.machine.simulated)
+        if others := len(results.rows.keys() - {entry.spec for entry in entries}):
+            remark(f"{output} keeps {others} earlier problems that this run lacks, and a report will count them")
         if done:
             remark(f"{output} has {done} of the {len(entries)} problems already")
             _save(results, output)

@@ -71,6 +71,8 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare runs from any machines, or gate an upgrade on an earlier run."""
+    if baseline == "":  # as from a variable that is not set, which must not let a gate pass
+        raise InvalidProblem("--baseline is empty; name the results of the earlier run")
     if baseline and len(files) != 1:
         raise InvalidProblem(f"--baseline is given with {len(files)} runs; name the one that it is compared with")
     if form is not Form.TERMINAL and (as_json or baseline):

@@ -84,10 +84,17 @@ def _chart(caption: str, axes: Axes) -> Chart:
 
 def _families(drawn: Sequence[Style]) -> dict[str, set[GemmSpec]]:
     """The problems that differ only in m, for the longest such sweeps."""
-    families: dict[str, set[GemmSpec]] = {}
+    sweeps: dict[str, dict[str, set[GemmSpec]]] = {}
     for spec in (spec for style in drawn for spec in _rates(style.series)):
         words = f"n = {spec.n}, k = {spec.k}", f"batch of {spec.batch}" * (spec.batch != 1), describing.dtypes(spec)
-        families.setdefault(", ".join(filter(None, (*words, describing.details(spec)))), set()).add(spec)
+        name = ", ".join(filter(None, (*words, describing.details(spec))))
+        # The weights' scales tell schemes apart at every m. Those of the activations look alike at one row.
+        sweeps.setdefault(name, {}).setdefault(describing.weights(spec), set()).add(spec)
+    families = {
+        name + f", weights {weights}" * (len(schemes) > 1): specs
+        for name, schemes in sweeps.items()
+        for weights, specs in schemes.items()
+    }
     lengths = {name: len({spec.m for spec in specs}) for name, specs in families.items()}
     longest = sorted(families, key=lambda name: -lengths[name])[:_MOST_PANELS]
     least = 3 if any(length > 2 for length in lengths.values()) else 2  # two points make a poor sweep

@@ -14,6 +14,7 @@ from unigemm.workloads.text import blaming, load_json, opened, printable
 from unigemm.workloads.workload import DEVICE, Workload
 
 _ARCH = "GCN_ARCH_NAME"
+_UNNAMED = "unnamed device"
 
 
 class Run(NamedTuple):
@@ -36,7 +37,7 @@ def _imported(workload: Workload) -> Results:
         raise InvalidProblem(f"it lists problems but no timings; name {wanted}")
     versions = {printable(name): printable(value) for name, value in workload.versions.items()}
     arch = versions.pop(_ARCH, "").partition(":")[0]
-    machine = Machine("", versions.pop(DEVICE, arch or "unnamed device"), arch, versions=versions)
+    machine = Machine("", versions.pop(DEVICE, arch or _UNNAMED), arch, versions=versions)
     rows = {}
     for spec, (tool, time_us, kernel, error) in workload.timings.items():
         measured = Measurement(tool, IMPORTED, kernel=printable(kernel), error=error, device_us=time_us)
@@ -72,7 +73,7 @@ def _continues(first: Run, second: Run) -> bool:
     """Whether two runs measured different problems on the same machine."""
     one, other = first.results, second.results
     same = (first.name, one.machine, one.imported_from) == (second.name, other.machine, other.imported_from)
-    return same and one.rows.keys().isdisjoint(other.rows)
+    return same and first.name != _UNNAMED and one.rows.keys().isdisjoint(other.rows)
 
 
 def load_runs(arguments: Sequence[str]) -> list[Run]:

@@ -78,7 +78,8 @@ def traffic_bytes(spec: GemmSpec) -> int:
 def _claim(standing: Standing, reference: Series) -> str:
     name, speedup = standing.series.name, standing.speedup
     if speedup is None:
-        return f"{name} shares no problem with {reference.name}, so there is no ratio."
+        lacking = "only problems with no calls" if standing.shared else "no problem"
+        return f"{name} shares {lacking} with {reference.name}, so there is no ratio."
     if 1 / _TIE < speedup < _TIE:
         pace = "about as fast as"
     else:

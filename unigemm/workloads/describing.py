@@ -32,10 +32,14 @@ def dtypes(spec: GemmSpec) -> str:
     return _signature(*(short_dtype(array.dtype) for array in (spec.a, spec.b, spec.d)))
 
 
+def weights(spec: GemmSpec) -> str:
+    """As "int4/128"."""
+    return _operand(spec.right, spec.right.T.block)
+
+
 def types(spec: GemmSpec) -> str:
     """As "bf16", or "e4m3/row x int4/128 to bf16", where a scale covers a row, or 128 values along k."""
-    a, b = _operand(spec.left, spec.a_block), _operand(spec.right, spec.right.T.block)
-    return _signature(a, b, short_dtype(spec.d.dtype))
+    return _signature(_operand(spec.left, spec.a_block), weights(spec), short_dtype(spec.d.dtype))
 
 
 def details(spec: GemmSpec) -> str:

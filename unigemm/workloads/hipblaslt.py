@@ -6,12 +6,12 @@ import shlex
 from collections.abc import Mapping
 
 from unigemm.blas import BlasCall, Matrix, Scale, blas_call, spec_of, stored_matrix
-from unigemm.dtypes import DTYPES, FP8
+from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
 from unigemm.errors import InvalidProblem
 from unigemm.hookspec import Refusal
 from unigemm.layout import FULL_ALIGNMENT
 from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D, GemmSpec
-from unigemm.workloads.recipes import DTYPE_NAMES
+from unigemm.workloads.recipes import DTYPE_NAMES, linear, named_recipe
 from unigemm.workloads.text import LARGEST_COUNT, one_of, real, truth, whole
 from unigemm.workloads.workload import Entry, Found
 
@@ -30,6 +30,7 @@ _SCALE_MODES = {
 _SYNONYMS = {"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision"}
 _TYPE_FLAGS = {dtype: name for name, dtype in DTYPE_NAMES.items() if name.endswith("_r")}
 _FLAG = re.compile(r"(?<!\S)--?([a-z]\w*)(?:(?:=|\s+)(?!--?[a-z])([^\s#]+))?")
+_SHELL_OPERATOR = re.compile(r"[|;&<>]|\s\d>")
 _COUNT = re.compile(r"#\s*(\d+) calls?\b")
 _PAIR = re.compile(r"(\w+)\s*:\s*['\"]?([^,{}'\"\s]*)")
 _FP8_NOTE = "f8_r and bf8_r are read as OCP fp8; on gfx942 they may have been the fnuz types"
@@ -74,13 +75,26 @@ def from_fields(fields: Fields, default_type: str = "f16_r") -> Found:
     return Found(spec_of(call, "fast" if fast else "full"), calls, notes=notes)
 
 
+def with_types(fields: Fields, dtype: str) -> Fields:
+    """`fields`, with the types that `--dtype` means in place of those that they leave open."""
+    layer = linear(1, 1, 1, named_recipe(dtype))
+    if layer.b.dtype in FOUR_BIT:
+        raise InvalidProblem(f"a BLAS call has no {dtype} form; list the shapes as m, n and k, without transposes")
+    scales = {"scalea": "scalar", "scaleb": "scalar"} if layer.a_scale and "a_type" not in fields else {}
+    return {"precision": layer.a.dtype, "d_type": fields.get("c_type", layer.d.dtype), **scales, **fields}
+
+
 @functools.lru_cache(4096)
 def from_command(arguments: str) -> Found:
     """The problem of the words that follow `hipblaslt-bench`, in lower case."""
-    flags = _FLAG.findall(arguments.partition("#")[0].replace('"', "").replace("'", ""))
+    # What follows a pipe has flags of its own, such as the -n of `tail -n 1`.
+    words = _SHELL_OPERATOR.split(arguments.partition("#")[0], maxsplit=1)[0]
+    flags = _FLAG.findall(words.replace('"', "").replace("'", ""))
     fields = {_SYNONYMS.get(name, name): value or "true" for name, value in flags}
-    if "yaml" in fields or fields.keys() & {"h", "help", "version"}:
+    if not fields or fields.keys() & {"yaml", "h", "help", "version"}:
         raise InvalidProblem("the command names no product of its own")
+    if any(re.fullmatch(r"[mnk]\d+", name) for name in fields):
+        raise InvalidProblem("a size is joined to its flag; write it as -m 128")
     # The library logs --api_method first and --compute_type after the sizes, strides and types.
     typed_by_hand = "k" in fields and "lda" not in fields
     if arguments.startswith("--api_method") and "compute_type" not in fields and not typed_by_hand:

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from unigemm.errors import InvalidProblem
-from unigemm.workloads.hipblaslt import from_fields
+from unigemm.workloads.hipblaslt import from_fields, with_types
 from unigemm.workloads.text import MOST_PROBLEMS, blaming, opened, printable, shown, whole_text
 from unigemm.workloads.workload import Found, Workload
 
@@ -144,6 +144,8 @@ def _lower_keys(mapping: Any) -> dict[str, Any]:
 
 def read_yaml(path: Path, dtype: str | None, workload: Workload) -> Iterator[Found]:
     """The problems of a file. `dtype` serves where it gives no types."""
+    if not path.is_file():  # its first lines have been read, and a pipe does not give them again
+        raise InvalidProblem("YAML cannot be read from a pipe; save it as a file")
     content, unresolved = _load(path, workload)
     sections = {"tests": content} if isinstance(content, list) else _lower_keys(content)
     tests = sections.get("tests") or sections.get("layers")
@@ -161,6 +163,7 @@ def read_yaml(path: Path, dtype: str | None, workload: Workload) -> Iterator[Fou
             for fields in expansion.choices("", _layer(test) if "layertype" in test else test):
                 if unresolved and not fields.keys() >= set("mnk"):
                     raise InvalidProblem("its sizes are behind an alias; put the included files where it names them")
-                if "a_type" not in fields:
+                if untyped := "a_type" not in fields:
                     workload.note([f"where no types are given, {default} is assumed; --dtype names another"])
-                yield from_fields(fields, default)._replace(label=name if isinstance(name, str) else "")
+                found = from_fields(with_types(fields, default) if untyped else fields, default)
+                yield found._replace(label=name if isinstance(name, str) else "")

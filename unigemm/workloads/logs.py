@@ -16,7 +16,9 @@ _NO_PRODUCT = "no product"
 _TRACE = re.compile(r"\[trace\]\[\w*matmul\]")
 _COMMAND = re.compile(r"hipblaslt-bench(?:\.exe)?[\"']?\s+(?=[\"']?-)")
 _PROFILE = re.compile(r"-\s*\{(?=.*\bfunction\s*:\s*[\"']?matmul)")
-_YAML = re.compile(r"(tests|layers)\s*:\s*(#.*|\[.*)?$|(-\s+)?function\s*:\s*matmul$")
+_YAML = re.compile(r"(tests|layers)\s*:\s*\[\s*([{*#]|$)|(-\s+)?function\s*:\s*matmul$")
+_YAML_KEY = re.compile(r"(tests|layers)\s*:\s*(#.*)?$")
+_YAML_ITEM = re.compile(r"-\s*([{*&<#]|[\"']?\w+[\"']?\s*:|$)")
 _CARD = re.compile(r"Device ID \d+ : (.+?)(?: gfx\S*)?$")
 _SPEC = re.compile(r"m=\d+ n=\d+ k=\d+( |$)")
 
@@ -31,18 +33,19 @@ class LineReader:
 
     def read(self, lines: Iterable[tuple[int, str | None]]) -> Iterator[Found]:
         """Every problem. A log's damaged line is skipped and counted, but a fault in a table is an error."""
-        workload = self.workload
+        workload, previous = self.workload, ""
         for number, line in _continued(lines):
             if line is None:
                 workload.skip(number, f"over {LONGEST_LINE:,} characters")
                 continue
             lower = line.lower()
-            if not workload.entries and _starts_yaml(lower):
+            if not workload.entries and _starts_yaml(previous, lower):
                 from unigemm.workloads.hipblaslt_yaml import read_yaml
 
                 workload.skipped.clear()
                 yield from read_yaml(self.path, self.dtype, workload)
                 return
+            previous = previous if lower.startswith("#") else lower
             try:
                 found = self._logged(line, lower)
             except InvalidProblem as error:
@@ -61,6 +64,8 @@ class LineReader:
                 raise InvalidProblem("not a Trace line of a product, so it would count a call twice")
             return traces.from_trace(lower)
         if "hipblaslt-bench" in lower and not lower.startswith("#") and (command := _COMMAND.search(lower)):
+            if _COMMAND.search(lower, command.end()):
+                raise InvalidProblem("it holds several commands; put each on a line of its own")
             return hipblaslt.from_command(lower[command.end() :])
         if "function" in lower and (profile := _PROFILE.search(lower)):
             if "}" not in lower:
@@ -95,10 +100,10 @@ class LineReader:
         return found
 
 
-def _starts_yaml(line: str) -> bool:
-    """Whether a line shows that its file must be read whole, as YAML."""
+def _starts_yaml(previous: str, line: str) -> bool:
+    """Whether a line shows that its file must be read whole, as YAML. "Layers:" alone may be a title."""
     wrapped = line.startswith("- {") and line.endswith(",")
-    return wrapped or bool(_YAML.match(line))
+    return wrapped or bool(_YAML.match(line) or (_YAML_KEY.match(previous) and _YAML_ITEM.match(line)))
 
 
 def _continued(lines: Iterable[tuple[int, str | None]]) -> Iterator[tuple[int, str | None]]:

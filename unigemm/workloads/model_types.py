@@ -24,6 +24,7 @@ from unigemm.workloads.text import blaming, load_json, one_of, opened, shown, wh
 
 _EXEMPTING = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude")
 _MOST_PATTERNS = 1000
+_MOST_WILDCARDS = 4  # in one pattern, whose time to match grows as a power of them
 _FP4 = "float4_e2m1fn"
 _NARROW_TYPES = {"int4": "int4", "int8": "int8", "float8": E4M3, "float4": _FP4}
 
@@ -156,6 +157,8 @@ class ModelTypes:
 def _pattern(name: str) -> re.Pattern[str]:
     """Matches the modules that a regular expression, or a dotted name with wildcards, covers."""
     if name.startswith("re:"):
+        if re.search(r"[*+}|][^(]*\)[*+{]", name[:1000]) or len(re.findall(r"\.[*+]", name)) > _MOST_WILDCARDS:
+            raise InvalidProblem(f"the pattern {shown(name)} may take hours to match; choose the types with --dtype")
         try:
             return re.compile(name[3:])
         except (re.error, RecursionError, OverflowError) as error:

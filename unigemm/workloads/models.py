@@ -1,5 +1,6 @@
 """The linear layers of a transformer, from its Hugging Face config.json."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from unigemm.errors import InvalidProblem
 from unigemm.layout import ceil_div
 from unigemm.workloads.model_types import ModelTypes
 from unigemm.workloads.recipes import linear
-from unigemm.workloads.text import whole
+from unigemm.workloads.text import shown, whole
 from unigemm.workloads.workload import Found
 
 _MOST_LAYERS = 1000
@@ -17,11 +18,15 @@ _SYNONYMS = {
     "intermediate_size": ("n_inner", "ffn_dim", "hidden_dim"),
     "num_attention_heads": ("n_head", "n_heads"),
     "num_hidden_layers": ("n_layer", "n_layers"),
+    "num_key_value_heads": ("n_kv_heads",),
     "n_routed_experts": ("num_local_experts", "num_experts"),
+    "n_shared_experts": ("num_shared_experts",),
     "num_experts_per_tok": ("experts_per_token",),
 }
+_EXPERT_COUNT = re.compile(r"(^|_)(n|num)_\w*experts?$")
 # A config does not say whether its MLP has a gate. These families have none.
 _UNGATED = {"bert", "distilbert", "roberta", "gpt2", "gptj", "gpt_neox", "opt", "phi", "starcoder2", "nemotron"}
+_UNGATED |= {"xlm-roberta", "gpt_bigcode"}
 _ALL_BIASED = _UNGATED - {"gptj", "nemotron"} | {"gpt_oss"}
 _ATTENTION_KINDS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 
@@ -47,6 +52,9 @@ class Model:
         self.hidden, self.heads = self.size("hidden_size"), self.size("num_attention_heads")
         self.blocks = whole("num_hidden_layers", self.size("num_hidden_layers"), 1, _MOST_LAYERS)
         self.experts = self.size("n_routed_experts", 0)
+        for name, value in config.items() if not self.experts else ():
+            if _EXPERT_COUNT.search(name[:100]) and value not in (None, 0, 1):  # or it would pass for a dense model
+                raise InvalidProblem(f"it has experts, but {shown(name)} is not read; add n_routed_experts")
 
     def size(self, name: str, default: int | None = None) -> int:
         for key in (name, *_SYNONYMS.get(name, ())):
@@ -64,7 +72,7 @@ class Model:
     def _attention(self) -> Iterator[Layer]:
         heads = self._share("num_attention_heads", self.heads)
         width = self.size("head_dim", self.hidden // self.heads)
-        shared = self.size("num_key_value_heads", self.heads)
+        shared = 1 if self.config.get("multi_query") else self.size("num_key_value_heads", self.heads)
         # With more GPUs than key heads, each GPU keeps a copy of one.
         key_heads = 1 if self.ranks % shared == 0 else self._share("num_key_value_heads", shared)
         bias = bool(self.config.get("attention_bias", self.family in _ALL_BIASED))
@@ -138,6 +146,11 @@ class Model:
     def notes(self) -> list[str]:
         notes = [f"counts are for one forward pass at each number of tokens, on one GPU of {self.ranks}"]
         notes += ["tokens are assumed to spread evenly over the experts, which run one by one"] * (self.experts > 1)
+        activation = str(self.config.get("hidden_act") or self.config.get("activation_function") or "silu")
+        if not (self.family in _UNGATED or "gemma" in self.family or activation in ("silu", "swish", "swiglu")):
+            notes.append(
+                f"the MLP of {shown(self.family)} is assumed to have a gate; without one, gate_up has half the n"
+            )
         if others := sum(not self._attends(block) for block in range(self.blocks)):
             notes.append(f"{others} blocks have something else in place of attention, which is left out")
         return notes
@@ -150,11 +163,12 @@ def model_problems(config: dict[str, Any], types: ModelTypes, tokens: Sequence[i
     notes = (*model.notes(), *types.notes)
     for count in tokens:
         for (layer, quantized), blocks in uses.items():
-            rows, products = count, 1
+            products_by_rows = {count: 1}
             if layer.routed:
-                visits = count * model.size("num_experts_per_tok")
-                products = min(visits, model.experts)
-                rows = ceil_div(visits, products)
+                each, left_over = divmod(count * model.size("num_experts_per_tok"), model.experts)
+                products_by_rows = {each: model.experts - left_over, each + 1: left_over}
             recipe = types.quantized if quantized else types.plain
-            spec = linear(rows, layer.n, layer.k, recipe, bias=types.wide if layer.bias else None)
-            yield Found(spec, blocks * products, layer.label, notes)
+            for rows, products in products_by_rows.items():
+                if rows and products:
+                    spec = linear(rows, layer.n, layer.k, recipe, bias=types.wide if layer.bias else None)
+                    yield Found(spec, blocks * products, layer.label, notes)

@@ -34,15 +34,18 @@ def holds_json(file: Any) -> bool:
     return bool(_JSON_START.match(file.buffer.peek(io.DEFAULT_BUFFER_SIZE)))
 
 
-def _from_json(content: Any, path: Path, choices: Choices) -> Iterator[Found]:
+def _listed_in(content: Any) -> Iterator[Found] | None:
+    """The problems of a JSON value, unless it is a model's config."""
     if isinstance(content, list):
         return from_list(content)
     if "unigemm_results" in content:
         from unigemm.benching.results import Results
 
         return (Found(row.spec, row.count, row.label) for row in Results.from_json(content).rows.values())
-    if {"m", "n", "k"} <= content.keys():
-        return from_list([content])
+    return from_list([content]) if {"m", "n", "k"} <= content.keys() else None
+
+
+def _of_model(content: dict[str, Any], path: Path, choices: Choices) -> Iterator[Found]:
     config = content | section(content, "text_config")
     types = ModelTypes(config, path, choices.dtype)
     return model_problems(config, types, choices.tokens or DEFAULT_TOKENS, choices.tensor_parallel)
@@ -67,14 +70,19 @@ def read_lines(file: TextIO, path: Path, dtype: str | None = None) -> Workload:
 
 def read_workload(source: str | os.PathLike[str], choices: Choices = Choices()) -> Workload:  # noqa: B008
     """The workload in a file, in a model's folder, or of a built-in suite."""
-    if choices.dtype:
-        named_recipe(choices.dtype)
+    recipe = named_recipe(choices.dtype) if choices.dtype else None
     if source in SUITES and not os.path.isfile(source):
         return _gathered(suite(str(source), *choices), Workload())
     if not os.path.exists(source):
         raise InvalidProblem(f"there is no file {source}; name one, or one of the suites {', '.join(SUITES)}")
     path = Path(source, "config.json") if os.path.isdir(source) else Path(source)
     with opened(path) as file, blaming(path):
-        if holds_json(file):
-            return _gathered(_from_json(load_json(file), path, choices), Workload())
-        return read_lines(file, path, choices.dtype)
+        listed = None
+        if holds_json(file) and (listed := _listed_in(content := load_json(file))) is None:
+            return _gathered(_of_model(content, path, choices), Workload())
+        if choices.tokens or choices.tensor_parallel != 1:
+            raise InvalidProblem("it is no model's config, so its sizes are fixed; leave out --tokens and --tp")
+        workload = _gathered(listed, Workload()) if listed else read_lines(file, path, choices.dtype)
+    if recipe and any(spec.b.dtype != recipe.get("b", recipe["a"]) for spec in workload.entries):
+        workload.note(["--dtype is not used where the source gives its own types"])
+    return workload

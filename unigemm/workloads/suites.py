@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from unigemm.errors import InvalidProblem
 from unigemm.workloads.model_types import ModelTypes
 from unigemm.workloads.models import model_problems
 from unigemm.workloads.recipes import DEFAULT_DTYPE, linear, named_recipe
@@ -20,6 +21,8 @@ def suite(name: str, tokens: Sequence[int], ranks: int, dtype: str | None) -> It
     if name in _MODELS:
         config = dict(zip(_CONFIG_KEYS, _MODELS[name], strict=True)) | _LLAMA_3
         return model_problems(config, ModelTypes(config, None, dtype), tokens or DEFAULT_TOKENS, ranks)
+    if ranks != 1:
+        raise InvalidProblem(f"--tp splits a model, which {name} is not; leave it out")
     shapes = {
         "smoke": [(m, 256, 256) for m in tokens or (1, 16, 128)],
         "square": [(size, size, size) for size in tokens or (256, 512, 1024, 2048, 4096, 8192)],

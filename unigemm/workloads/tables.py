@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from unigemm.errors import InvalidProblem
-from unigemm.workloads.hipblaslt import from_fields
+from unigemm.workloads.hipblaslt import from_fields, with_types
 from unigemm.workloads.recipes import DEFAULT_DTYPE, DTYPE_NAMES, linear, named_recipe
-from unigemm.workloads.text import LARGEST_COUNT, cells, delimiter_of, one_of, real, truth, whole
+from unigemm.workloads.text import LARGEST_COUNT, cells, delimiter_of, microseconds, one_of, real, truth, whole
 from unigemm.workloads.workload import ForeignTiming, Found
 
 TOOL = "hipblaslt-bench"
@@ -35,7 +35,7 @@ _COLUMN_MAJOR_NOTE = "the table has transposes, so it is read as column-major: i
 
 def _column(title: str) -> str:
     """A title as the name of a field, without hipblaslt-bench's prefix, a comment sign or a remark in brackets."""
-    name = re.sub(r"[\s-]+", "_", re.sub(r"^\[\d+\]:|^#|\(.*", "", title.lower()).strip())
+    name = re.sub(r"[\s-]+", "_", re.sub(r"^.*\[\d+\]:|^#|\(.*", "", title.lower()).strip())
     return _SYNONYMS.get(name, name)
 
 
@@ -68,24 +68,24 @@ class Table:
             return None
         if any(_TOTAL.fullmatch(value.lower()) for value in values):
             return None
-        if any(values[len(self.columns) :]):
+        # A person may leave out empty cells at the end. A program's row of timings lacks some only if it was cut.
+        cut_short = self.column_major and "us" in self.columns[len(values) :]
+        if cut_short or any(values[len(self.columns) :]):
             raise InvalidProblem(f"it has {len(values)} cells, but the header has {len(self.columns)}")
         if missing := [name for name in "mnk" if name not in fields]:
             raise InvalidProblem(f"{missing[0]} is empty")
-        notes = self.notes
-        if not (self.dtype or fields.keys() & {"dtype", "a_type"}):
+        stated = fields.get("dtype") or (fields.get("precision") if self.column_major else None)
+        notes, dtype = self.notes, stated or self.dtype or fields.get("a_type")
+        if not dtype:
+            dtype = DEFAULT_DTYPE
             notes += (f"the table gives no types, so {DEFAULT_DTYPE} is assumed; --dtype names another",)
-        dtype = fields.get("dtype") or self.dtype or DEFAULT_DTYPE
         found = _blas_row(fields, dtype) if self.column_major else _linear_row(fields, dtype)
         return found._replace(label=fields.get("label", ""), notes=notes + found.notes)
 
 
 def _blas_row(fields: dict[str, Any], dtype: str) -> Found:
-    recipe = named_recipe(dtype)
-    if "a_type" not in fields:
-        fields.setdefault("d_type", linear(1, 1, 1, recipe).d.dtype)
-    found = from_fields(fields, recipe.get("b") or recipe["a"])
-    if "us" not in fields or (time_us := real("us", fields["us"])) <= 0:
+    found = from_fields(fields if fields.keys() >= {"a_type", "b_type", "d_type"} else with_types(fields, dtype))
+    if "us" not in fields or (time_us := microseconds("us", fields["us"])) <= 0:
         return found
     error = real("norm_error", fields["norm_error"]) if "norm_error" in fields else None
     return found._replace(timing=ForeignTiming(TOOL, time_us, fields.get("kernel_name", ""), error))

@@ -120,6 +120,14 @@ def real(name: str, value: object) -> float:
     return number
 
 
+def microseconds(name: str, value: object, unit_us: float = 1) -> float:
+    """The time of one call. Tools write 0 or less where they have none."""
+    time_us = real(name, value) * unit_us
+    if time_us > 0 and not 1e-6 <= time_us <= 1e12:
+        raise InvalidProblem(f"{name} is {shown(value)}, which no call takes")
+    return time_us
+
+
 def one_of(name: str, value: object, meanings: Mapping[str, T]) -> T:
     """What a word means, in any letter case."""
     word = str(value).lower()

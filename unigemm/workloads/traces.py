@@ -60,6 +60,8 @@ def _scale(role: str, compute: Descriptor) -> Scale | None:
 @functools.lru_cache(4096)
 def _found(descriptors: tuple[tuple[str, str], ...], alpha: str | None, beta: str | None) -> Found:
     given = {name: dict(re.findall(r"(\w+)=(\S+)", text)) for name, text in descriptors}
+    if len(descriptors) > len(given):
+        raise InvalidProblem("several calls are mixed in the line; give each process a log of its own")
     if len(given) < 5 or beta is None:
         raise InvalidProblem("the trace line is cut short")
     compute = given["compute"]

@@ -5,7 +5,7 @@ import re
 from unigemm.errors import InvalidProblem
 from unigemm.workloads.hipblaslt import from_fields
 from unigemm.workloads.recipes import DTYPE_NAMES
-from unigemm.workloads.text import real, shown
+from unigemm.workloads.text import microseconds, shown
 from unigemm.workloads.workload import ForeignTiming, Found
 
 TOOL = "TunableOp"
@@ -40,6 +40,6 @@ def from_row(row: list[str]) -> Found:
         if re.search(r"_[ab]st_[2-9]", rest):
             raise InvalidProblem("it has block scales, whose layout the row does not record")
     spec = from_fields(fields, "float32").spec
-    time_us = 0.0 if time_ms.lower() in ("", "inf") else 1000 * real("the time", time_ms)
+    time_us = 0.0 if time_ms.lower() in ("", "inf") else microseconds("the time", time_ms, unit_us=1000)
     timing = ForeignTiming(TOOL, time_us, solution) if time_us > 0 else None
     return Found(spec.replace(precision="fast") if "_fast_1" in rest else spec, notes=(_NOTE,), timing=timing)
