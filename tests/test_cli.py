@@ -71,7 +71,7 @@ def test_flags_set_the_problem(unigemm, flags, spec):
 
 def test_a_wrong_result_exits_with_1_and_is_not_saved(unigemm, install, tmp_path):
     install(plugin(lambda a, b, c: a @ b + (np.arange(len(a)) == 5)[:, None]), "outside")
-    assert "failed: 4 of 400" in unigemm("run -m 100 -n 4 -k 4 --dtype float32 --device cpu -o d.npy", 1)
+    assert "failed: 50 of 5,000" in unigemm("run -m 100 -n 50 -k 4 --dtype float32 --device cpu -o d.npy", 1)
     assert not (tmp_path / "d.npy").exists()
 
 

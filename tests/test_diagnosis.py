@@ -53,3 +53,13 @@ def test_no_cause_is_made_up():
 def test_tiny_problems_can_be_diagnosed(m, n, k):
     problem = GemmSpec(m, n, k, a="float8_e4m3fn", a_block=(1, -1), b="int4", b_block=(2, 1), b_zero="int8").random()
     assert verify(problem, run(problem) + np.arange(1, n + 1, dtype="float32")).verdict == "failed"
+
+
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_scattered_faults_are_not_taken_for_rounding(zeroed):
+    problem = GemmSpec(64, 64, 256).random()
+    d, rng = run(problem), np.random.default_rng(0)
+    wrong = rng.random(d.shape) < 0.03
+    d[wrong] = 0 if zeroed else d[wrong] + 5 * rng.standard_normal(wrong.sum())
+    cause = verify(problem, d).cause
+    assert "every wrong element holds 0" in cause if zeroed else cause is None

@@ -183,3 +183,56 @@ def test_the_cache_is_bounded():
     cache = BoundedCache(2)
     assert [cache.add(key, key.upper()) for key in "abc"] == ["A", "B", "C"]
     assert list(cache) == ["b", "c"]
+
+
+def offering(answer):
+    module = types.ModuleType("outside")
+    module.unigemm_offers = unigemm.hookimpl(lambda spec: answer(spec))
+    return module
+
+
+def test_a_kernel_that_writes_nothing_is_caught_where_out_holds_the_right_result(install):
+    problem = GemmSpec(300, 200, 50).random()
+    out = unigemm.run(problem)
+    install(offering(lambda spec: [Offer("idle", 0.0, lambda: lambda pointers, stream: None)]), "outside")
+    with pytest.raises(VerificationError, match="nan"):
+        unigemm.run(problem.replace(out=out), backend="outside")
+
+
+def test_a_small_result_is_checked_whole(install):
+    install(plugin(lambda a, b, c: a @ b + (np.arange(40) == 7)[:, None]), "outside")
+    with pytest.raises(VerificationError, match="40 of 1,600"):
+        unigemm.run(GemmSpec(40, 40, 40).random(), backend="outside")
+
+
+@pytest.mark.parametrize("error", [unigemm.Unsupported, unigemm.InvalidProblem, MemoryError, KeyboardInterrupt])
+def test_c_survives_whatever_a_kernel_raises(install, error):
+    def spoil(a, b, c):
+        c[...] = 7
+        raise error("no")
+
+    install(plugin(spoil), "outside")
+    made = GemmSpec(20, 30, 40, c="float32").random()
+    problem, want, before = made.replace(out=made.c), expected(made), made.c.copy()
+    if error is KeyboardInterrupt:
+        with pytest.raises(error):
+            unigemm.run(problem)
+        np.testing.assert_array_equal(made.c, before)
+    else:
+        with pytest.warns(KernelWarning):
+            assert_right(problem, unigemm.run(problem), want)
+
+
+def test_many_faulty_kernels_give_one_warning(install):
+    install(offering(lambda spec: (Offer(f"k{i}", 0.0, lambda: 1 / 0) for i in range(5))), "outside")
+    with pytest.warns(KernelWarning, match="(?s)k0.*k4") as caught:
+        unigemm.run(GemmSpec(4, 4, 4).random())
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("answer", [5, ["kernel"], [Offer("k", None, print)], [Offer("k", float("nan"), print)]])
+def test_a_malformed_answer_harms_no_other_backend(install, answer):
+    install(offering(lambda spec: answer), "outside")
+    problem = GemmSpec(4, 4, 4).random()
+    with pytest.warns(KernelWarning, match="passed over"):
+        assert_right(problem, unigemm.run(problem))

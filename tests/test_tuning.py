@@ -37,6 +37,7 @@ def launcher(spec, kernel):
         a, b, d = host_view(pointers[A], spec.a), host_view(pointers[B], spec.b), host_view(pointers[D], spec.d)
         rows = np.arange(spec.m) != (7 if kernel == "lazy" else -1)  # a row that the sample does not reach
         d[rows] = (a @ b)[rows] + (kernel == "wrong") + (1 // 0 if kernel == "broken" else 0)
+        d[7] += kernel == "sly"
 
     return launch
 
@@ -67,7 +68,7 @@ def scripted(cache, install, monkeypatch):
     install(module, "several")
 
     def clock(rivals, device, library, rounds):
-        return {key: contest.Timing((KERNELS | HIDDEN)[key[1]][1], 0, 0) for key in rivals}
+        return {key: contest.Timing((KERNELS | HIDDEN).get(key[1], (0, 50.0))[1], 0, 0) for key in rivals}
 
     monkeypatch.setattr(contest, "time_in_turns", clock)
 
@@ -139,7 +140,8 @@ def test_a_tuned_kernel_that_is_gone_or_wrong_gives_way(scripted, cache):
     (path,) = cache.glob("*/*.json")
     stored, problem = path.read_text(), SPEC.random()
     path.write_text(stored.replace("modest", "gone"))
-    assert (unigemm.plan(problem).kernel, unigemm.plan(problem).tuned) == ("boastful", False)
+    with pytest.warns(KernelWarning, match="no longer offers gone"):
+        assert (unigemm.plan(problem).kernel, unigemm.plan(problem).tuned) == ("boastful", False)
     path.write_text(stored.replace("modest", "wrong"))
     forget_choices()
     with pytest.warns(KernelWarning, match="kernel wrong failed"):
@@ -224,3 +226,41 @@ def test_an_algorithm_map_gives_candidates_and_says_which_rows_do_not_apply(tmp_
     reasons = {row["spec"]["m"]: row["reason"] for row in report["rows_unused"]}
     assert "cublasGemmEx" in reasons[8]
     assert "cublaslt: " in reasons[48]
+
+
+def test_a_quick_tuning_keeps_a_thorough_ones_winner(scripted):
+    unigemm.tune(SPEC, device="cpu", thorough=True)
+    assert unigemm.tune(SPEC, device="cpu").best.kernel == "rare"
+
+
+def test_tuning_a_slower_backend_serves_only_calls_that_pin_it(scripted):
+    unigemm.tune(SPEC, device="cpu")
+    assert unigemm.tune(SPEC, device="cpu", backend="reference").best.backend == "reference"
+    assert unigemm.plan(SPEC.random()).kernel == "modest"
+    assert unigemm.plan(SPEC.random(), backend="reference").tuned
+
+
+def test_a_winner_is_checked_on_every_element(scripted, monkeypatch):
+    monkeypatch.setitem(KERNELS, "sly", (0.2, 1.0))
+    tuning = unigemm.tune(GemmSpec(100, 100, 28), device="cpu")
+    assert tuning.best.kernel == "modest"
+    assert "100 of 10,000" in next(x.rejected for x in tuning.candidates if x.kernel == "sly")
+
+
+def test_a_candidate_that_raises_while_it_is_timed_is_rejected_alone(scripted, monkeypatch):
+    clock = contest.time_in_turns
+
+    def failing(rivals, *rest):
+        return 1 // 0 if any(key[1] == "modest" for key in rivals) else clock(rivals, *rest)
+
+    monkeypatch.setattr(contest, "time_in_turns", failing)
+    tuning = unigemm.tune(SPEC, device="cpu")
+    assert tuning.best.kernel == "boastful"
+    assert "ZeroDivisionError" in next(x.rejected for x in tuning.candidates if x.kernel == "modest")
+
+
+def test_an_export_has_the_winners_that_could_not_be_saved(scripted, cache):
+    cache.write_text("a file in the folder's place")
+    with pytest.warns(KernelWarning, match="not saved"):
+        unigemm.tune(SPEC, device="cpu")
+    assert [winner["kernel"] for winner in json.loads(store.export())["winners"]] == ["modest"]

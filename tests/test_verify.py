@@ -119,3 +119,18 @@ def test_numpys_own_scalars_are_numbers_and_results():
 def test_a_finite_result_is_not_failed_where_only_the_reference_overflows():
     a, b = np.array([[1e308, 1e308, -1e308, -1e308, 1]]), np.full((5, 1), 2.0)
     assert verify(GemmProblem(a, b), np.array([[2.0]])).verdict != "failed"
+
+
+def test_the_bounds_are_the_problems_whatever_dtype_holds_the_result():
+    problem = GemmSpec(32, 32, 64).random()
+    right = unigemm.run(problem)
+    assert unigemm.verify(problem, right.astype("float64"))
+    assert unigemm.verify(problem, right.astype("float16")).verdict == "failed"
+
+
+def test_a_scale_that_is_not_finite_excuses_only_its_own_row():
+    scale = np.array([[np.inf], [1], [1], [1]], "float32")
+    problem = GemmProblem(unigemm.Quantized(np.ones((4, 8), "int8"), scale, block=(1, -1)), np.ones((8, 4), "float32"))
+    d = unigemm.run(problem, verify=False)
+    d[2, 2] += 1
+    assert unigemm.verify(problem, d).failed == 1

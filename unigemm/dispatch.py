@@ -4,8 +4,9 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from unigemm.errors import BackendError, InvalidProblem, OutOfMemory, Unsupported, VerificationError, warn
+from unigemm.errors import BackendError, InvalidProblem, OutOfMemory, UnigemmError, Unsupported, VerificationError, warn
 from unigemm.execution import Runner, run_step
+from unigemm.guards import poison_ends
 from unigemm.hookspec import Refusal, Step
 from unigemm.layout import ArraySpec, OperandSpec, verbatim
 from unigemm.lowering.search import Search, search, step_kinds
@@ -50,6 +51,8 @@ class Dispatcher:
         self.form, self.backend, self.algo, self.verify = form, backend, algo, verify
         self.pinned = backend is not None or algo is not None
         self._most_scratch = math.inf
+        self._starved: dict[tuple[str, str], OutOfMemory] = {}  # kernels that lacked memory in this call
+        self._notices: list[str] = []
         self.allowed: Allowance = allowance(tolerances, form.spec.d.dtype)
         self.record: Record = record_for(form.spec, form.device, self.allowed)
         self.record.forms.add(form)
@@ -58,6 +61,18 @@ class Dispatcher:
 
     def choose(self) -> Choice:
         """The best kernel that has not been set aside. It writes to no array."""
+        try:
+            return self._choose()
+        finally:
+            self._warn()
+
+    def _warn(self) -> None:
+        """One warning for all that a call has passed over."""
+        notices, self._notices = self._notices, []
+        if notices:
+            warn("\n".join(notices))
+
+    def _choose(self) -> Choice:
         key = self.backend, self.algo, self.allowed
         choice = self.form.choices.get(key)
         while choice is None or not self._may_use(choice.backend, choice.kernel):
@@ -66,7 +81,8 @@ class Dispatcher:
         return choice
 
     def _may_use(self, backend: str, kernel: str) -> bool:
-        return self.backend in (None, backend) and (self.pinned or self.record.usable(backend, kernel))
+        usable = self.pinned or self.record.usable(backend, kernel)
+        return usable and self.backend in (None, backend) and (backend, kernel) not in self._starved
 
     def _build(self) -> Choice | None:
         form = self.form
@@ -74,7 +90,7 @@ class Dispatcher:
             nothing = Runner("an empty product", Step(lambda pointers, stream: None), form.library, form.device)
             return Choice(self.backend or "none", self.algo or "empty result", (), 0, nothing)
         free_choice = self.algo is None and self._most_scratch == math.inf
-        route = tuned = tuned_route(form.spec, form.device, self._may_use) if free_choice else None
+        route = tuned = tuned_route(form.spec, form.device, self.backend, self._may_use) if free_choice else None
         if route is None:
             limits: dict[str, Any] = {"algo": self.algo, "most_scratch": self._most_scratch}
             found = search(form.spec, form.device, self.backend, self._may_use, **limits)
@@ -93,11 +109,14 @@ class Dispatcher:
 
     def _nothing_left(self, found: Search) -> Exception:
         place = f"{self.form.spec} on {self.form.device}"
+        if self._starved:
+            self._notices.clear()
+            return next(iter(self._starved.values()))
         if self.record.set_aside and not self.pinned:
             faults = "; ".join(f"{name}'s {kernel}: {why}" for (name, kernel), why in self.record.set_aside.items())
             self.record.set_aside.clear()  # the data may be at fault, so later problems get their own chance
             return VerificationError(f"no kernel is left for {place}; {faults}")
-        answers = [f"{name}: {answer}" for name, answer in found.answers.items() if isinstance(answer, Refusal)]
+        answers = found.refusals
         if self.algo is not None:
             reasons = "; ".join(["unigemm.explain lists those that are", *answers])
             return Unsupported(f"algo {self.algo!r} is not offered for {place}; {reasons}")
@@ -113,12 +132,18 @@ class Dispatcher:
         self.record.distrust(backend, kernel, str(fault))
         if self.pinned:
             raise type(fault)(f"{message}; leave out backend= and algo= to let another kernel run") from cause
-        warn(f"{message}; it is set aside for such problems")
+        self._notices.append(f"{message}; it is set aside for such problems")
 
     def run(self, problem: GemmProblem) -> Any:
         """Launches the problem, with whatever check is due."""
+        try:
+            return self._run(problem)
+        finally:
+            self._warn()
+
+    def _run(self, problem: GemmProblem) -> Any:
         form = self.form
-        choice = self.choose()
+        choice = self._choose()
         trusted = self.verify is False or not form.spec.d.size
         trusted |= self.verify == "first" and choice.identity in self.record.verified
         if trusted and self.shortcut:
@@ -133,22 +158,34 @@ class Dispatcher:
         saved = SavedC(form, pointers)
         while True:
             try:
-                choice.runner.submit(pointers, stream)
-                fault = self._fault(choice, saved, stream)
-            except OutOfMemory:
-                if not choice.scratch_bytes:
-                    raise
-                self._most_scratch, fault = choice.scratch_bytes // 2, None
-                form.choices.pop((self.backend, self.algo, self.allowed), None)
-            except BackendError as error:
+                self._submit_poisoned(choice, pointers, stream)
+                fault: BaseException | None = self._fault(choice, saved, stream)
+            except BaseException as error:  # even an interrupt must leave c as it was
                 fault = error
-            else:
-                if fault is None:
-                    return problem._finish(result)
+            if fault is None:
+                return problem._finish(result)
             saved.restore()
-            if fault:
+            if isinstance(fault, OutOfMemory):
+                self._need_less(choice, fault)
+            elif isinstance(fault, UnigemmError):
                 self._set_aside(choice.backend, choice.kernel, fault)
-            choice = self.choose()
+            else:
+                raise fault
+            choice = self._choose()
+
+    def _submit_poisoned(self, choice: Choice, pointers: Sequence[int], stream: int) -> None:
+        if pointers[C] != pointers[D]:
+            poison_ends(self.form.spec.d, pointers[D], self.form.device, stream)
+        choice.runner.submit(pointers, stream)
+
+    def _need_less(self, choice: Choice, error: OutOfMemory) -> None:
+        """Has the next choice be one that may fit. A full memory passes, so no kernel is set aside for it."""
+        self.form.choices.pop((self.backend, self.algo, self.allowed), None)
+        if choice.scratch_bytes:
+            self._most_scratch = choice.scratch_bytes // 2
+        else:
+            self._starved[choice.backend, choice.kernel] = error
+            self._notices.append(f"{error}; another kernel serves {self.form.spec}")
 
     def _fault(self, choice: Choice, saved: "SavedC", stream: int) -> Exception | None:
         """Checks what a kernel has written, and returns its fault if it has one."""
@@ -174,7 +211,7 @@ class Dispatcher:
         try:
             probe = random_problem(form.spec, form.device, 0, "exact", None if reversed_axes else form.library)
             _result, pointers = probe._result()
-            choice.runner.submit(pointers, stream)
+            self._submit_poisoned(choice, pointers, stream)
         except OutOfMemory:
             return None
         return check(form, form.spec, pointers, self.allowed, sampled=True)

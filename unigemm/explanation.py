@@ -107,7 +107,7 @@ def _answer(spec: GemmSpec, device: Device, backend: str) -> Answer:
     found = search(spec, device, backend, record.usable)
     tuned = None
     if not isinstance(device, AbsentDevice):
-        tuned = tuned_route(spec, device, lambda name, kernel: name == backend and record.usable(name, kernel))
+        tuned = tuned_route(spec, device, None, lambda name, kernel: name == backend and record.usable(name, kernel))
     best, direct = tuned or found.best, found.answers[backend]
     refusal, offered = (str(direct), ()) if isinstance(direct, Refusal) else (None, tuple(o.kernel for o in direct))
     if best is None:

@@ -25,6 +25,15 @@ def _poison(dtype: str) -> int:
     return 0xA5 if DTYPES[dtype].integer else 0x80 if dtype.endswith("fnuz") else 0xFF
 
 
+def poison_ends(layout: ArraySpec, pointer: int, device: Device, stream: int) -> None:
+    """Spoils the first and the last element, since a result's memory often holds the right values from last time."""
+    element = np.full(layout.itemsize, _poison(layout.dtype), np.uint8)
+    last = sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    with device.current():
+        for offset in (0, last * layout.itemsize):
+            device.upload(pointer + offset, element.ctypes.data, element.nbytes, stream)
+
+
 def _chunks(device: Device, pointer: int, nbytes: int) -> Iterator[Array]:
     with device.current():
         fetch = fetcher(device, 0)

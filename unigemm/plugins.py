@@ -3,6 +3,7 @@
 import functools
 import re
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import pluggy
@@ -13,6 +14,16 @@ from unigemm.device import HOST, Device, Hardware
 from unigemm.errors import InvalidProblem, Unsupported, warn
 from unigemm.hookspec import Availability, Offer, Refusal, Transforms
 from unigemm.spec import GemmSpec
+
+
+def _listed_offers(answer: Any) -> list[Offer]:
+    offers = [answer] if isinstance(answer, Offer) else list(answer)
+    for offer in offers:
+        if not (isinstance(offer, Offer) and isinstance(offer.kernel, str) and callable(offer.build)):
+            raise TypeError(f"{offer!r} is not an Offer(kernel, time_us, build)")
+        if not (offer.time_us >= 0 and offer.workspace_bytes >= 0):
+            raise ValueError(f"{offer.kernel} has a time or a workspace that is not 0 or more")
+    return offers
 
 
 class Registry:
@@ -34,7 +45,7 @@ class Registry:
         for entry in entry_points(group="unigemm"):
             try:
                 self.manager.register(entry.load(), entry.name)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self.broken[entry.name] = self._failure(entry.name, "loading", error)
 
     @property
@@ -46,8 +57,7 @@ class Registry:
         self, spec: GemmSpec, device: Device, backend: str | None = None, algo: str | None = None
     ) -> dict[str, list[Offer] | Refusal]:
         """Each backend's answer, or that of `backend` alone."""
-        answers = self._ask("unigemm_offers", backend, spec=spec, device=device, algo=algo)
-        return {name: answer if isinstance(answer, Refusal) else list(answer) for name, answer in answers.items()}
+        return self._ask("unigemm_offers", backend, _listed_offers, spec=spec, device=device, algo=algo)
 
     def check_backend(self, backend: object) -> None:
         """Refuses a `backend=` argument that is neither None nor a backend's name."""
@@ -77,7 +87,7 @@ class Registry:
         """Each device plugin's devices, or its refusal."""
         with self._lock:
             if self._devices is None:
-                self._devices = self._ask("unigemm_devices")
+                self._devices = self._ask("unigemm_devices", None, list)
             return self._devices
 
     def devices(self) -> list[Device]:
@@ -89,24 +99,26 @@ class Registry:
         """The transforms for `device`, or why there are none."""
         with self._lock:
             if device not in self._transforms:
-                answers = self._ask("unigemm_transforms", device=device)
+                answers = self._ask("unigemm_transforms", None, lambda given: given, device=device)
                 given = (answer for answer in answers.values() if not isinstance(answer, Refusal))
                 reasons = "; ".join(f"{name}: {answer}" for name, answer in answers.items())
                 self._transforms[device] = next(given, Refusal(f"no plugin converts arrays on {device}: {reasons}"))
             return self._transforms[device]
 
-    def _ask(self, hook_name: str, only: str | None = None, **arguments: object) -> dict[str, Any]:
+    def _ask(self, hook_name: str, only: str | None, read: Callable[[Any], Any], **arguments: object) -> dict[str, Any]:
+        """Each plugin's refusal, or what `read` makes of its answer."""
         answers = {}
         for hook in getattr(self.manager.hook, hook_name).get_hookimpls():
             if only in (None, hook.plugin_name):
                 try:
                     answer = hook.function(*(arguments[name] for name in hook.argnames))
-                except Exception as error:
+                    answer = answer if answer is None or isinstance(answer, Refusal) else read(answer)
+                except (Exception, SystemExit) as error:
                     answer = self._failure(hook.plugin_name, hook_name, error)
                 answers[hook.plugin_name] = answer or Refusal("it gave nothing, and no reason")
         return answers
 
-    def _failure(self, plugin: str, action: str, error: Exception) -> Refusal:
+    def _failure(self, plugin: str, action: str, error: BaseException) -> Refusal:
         refusal = Refusal(f"{action} failed with {type(error).__name__}: {error}")
         first, self.faults[plugin] = plugin not in self.faults, refusal
         if first:

@@ -108,9 +108,7 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="For the result.", rich_help_panel="Files")
     ] = None,
-    init: Annotated[
-        str, typer.Option(help="Random data: normal, exact (no sum rounds), ones, heavy, ...")
-    ] = "normal",
+    init: Annotated[str, typer.Option(help="Random data: normal, exact (no sum rounds), ones, heavy, ...")] = "normal",
     seed: Annotated[int, typer.Option(min=0, help="Of the random data.")] = 0,
     verify: Annotated[Check, typer.Option(help="Which elements to check against float64.")] = Check.ALL,
     tolerances: Annotated[str | None, typer.Option(help="ck, for Composable Kernel's fixed table.")] = None,

@@ -22,11 +22,11 @@ from unigemm.cli.sources import (
 )
 from unigemm.device import Device
 from unigemm.errors import InvalidProblem, Unsupported
-from unigemm.plugins import registry
+from unigemm.plugins import find_device, registry
 from unigemm.spec import GemmSpec
 from unigemm.trust import algo_name
 from unigemm.tuning import store
-from unigemm.tuning.contest import Tuning, hold_contest
+from unigemm.tuning.contest import Tuning, hold_contest, refuse_simulated
 from unigemm.workloads.describing import summary
 from unigemm.workloads.gemm_config import ConfigRow, read_gemm_config
 
@@ -95,7 +95,13 @@ def tune(
     if export:
         check_writable("--export", export, [Path(path) for path in (source, imported) if path])
     specs = _specs(flags, source, tokens, tensor_parallel) or [row.spec for row in rows]
-    specs = [spec for spec in specs or [flags.to_spec()] * (not (load or export)) if spec.d.size]
+    asked = specs or [flags.to_spec()] * (not (load or export))
+    specs = [spec for spec in asked if spec.d.size]
+    if asked and not specs:
+        raise InvalidProblem(f"{summary(asked[0])} has an empty result, so there is nothing to tune")
+    if specs and not scheduler:
+        for name in device or registry().devices()[:1]:
+            refuse_simulated(find_device(name))
 
     if not all(store.save(winner) for winner in loaded):
         raise Unsupported(f"the cache in {store.folder()} cannot be written; set UNIGEMM_CACHE_DIR to another folder")
@@ -121,6 +127,7 @@ def tune(
         rows_unused = [{"spec": row.spec.to_dict(), "reason": why} for row, why in unused]
         print_json({"tuned": [x.to_dict() for x in tunings], "loaded": len(loaded), "rows_unused": rows_unused})
     elif load:
-        typer.echo(f"{len(loaded)} results were added to {store.folder()}")
+        here = sum(any(store.applies(winner, place) for place in registry().devices()) for winner in loaded)
+        typer.echo(f"{len(loaded)} results were added to {store.folder()}; {here} are for this hardware and software")
     if failed:
         raise typer.Exit(1)

@@ -60,6 +60,11 @@ class Search(NamedTuple):
     def best(self) -> Route | None:
         return self.routes[0] if self.routes else None
 
+    @property
+    def refusals(self) -> list[str]:
+        """Each backend's reason not to take the spec as it is."""
+        return [f"{name}: {answer}" for name, answer in self.answers.items() if isinstance(answer, Refusal)]
+
 
 def search(
     spec: GemmSpec,

@@ -22,6 +22,7 @@ from unigemm.spec import WORKSPACE, D, GemmSpec
 from unigemm.timing import Timing, cold_problems, time_in_turns
 from unigemm.trust import algo_name, forget_choices
 from unigemm.tuning import store
+from unigemm.tuning.lookup import tuned_route
 from unigemm.verification.check import check
 from unigemm.verification.tolerances import allowance
 
@@ -29,6 +30,7 @@ _SLACK = 3.0  # routes estimated within this factor of the best are tried
 _HEAT = 8  # candidates that are timed together
 _FINALISTS = 3
 _CLEAR_LEAD = 0.98  # what a candidate's time must be below, as a share of the untuned choice's, to replace it
+_MOST_COMPARED, _MOST_COMPARED_FLOPS = 1 << 22, 1 << 34  # up to which every element of a winner is checked
 
 Key = tuple[str, str, tuple[str, ...]]  # a backend, its kernel, and the rewrites
 
@@ -78,10 +80,15 @@ class Tuning:
         return "\n".join([f"{self.spec} on {self.device}: {len(self.candidates)} candidates{gain}", *lines])
 
 
+def _key(route: Route) -> Key:
+    return route.backend, route.offer.kernel, route.steps
+
+
 class _Contest:
     """Scratch operands for a spec, and the candidates that have been tried on them."""
 
-    def __init__(self, spec: GemmSpec, device: Device, library: Library) -> None:
+    def __init__(self, spec: GemmSpec, device: Device, library: Library, backend: str | None) -> None:
+        self.backend = backend
         reversed_axes = any(stride < 0 for array in spec.arrays.values() for stride in array.strides)
         self.device, self.library = device, device.library if reversed_axes else library.owner(device)
         self.cold = cold_problems(spec, device, self.library)
@@ -91,19 +98,37 @@ class _Contest:
         self.tried: dict[Key, Candidate] = {}
         self.steps: dict[Key, Step] = {}
 
-    def _fault(self, name: str, step: Step) -> str | None:
+    def _fault(self, name: str, step: Step, *, sampled: bool = True) -> str | None:
         self.guarded.poison()
         pointers = [*self.probe._pointers[:D], self.guarded.pointer, 0]
         with self.library.using(0, self.device):
             Runner(name, step, self.library, self.device).submit(pointers, 0)
-            found = check(self.probe._form, self.spec, pointers, allowance(None, self.spec.d.dtype), sampled=True)
+            found = check(self.probe._form, self.spec, pointers, allowance(None, self.spec.d.dtype), sampled=sampled)
         return self.guarded.fault() or (None if found.ok else str(found))
+
+    def _reject(self, key: Key, fault: str) -> None:
+        self.tried[key] = Candidate(*key, rejected=fault)
+        self.steps.pop(key, None)
+
+    def winner(self, untuned: Key, rival: Key) -> Key | None:
+        """The quickest of the backend's that is right. `untuned` and `rival` are timed beside the finalists."""
+        small = self.spec.d.size <= _MOST_COMPARED and self.spec.flops <= _MOST_COMPARED_FLOPS
+        while eligible := [key for key in self.ranked() if key in self.steps and self.backend in (None, key[0])]:
+            finalists = [key for key in dict.fromkeys([untuned, rival, *eligible[:_FINALISTS]]) if key in self.steps]
+            timings = self.time(finalists, rounds=9)
+            times = {key: timings[key].device_us for key in eligible if key in timings}
+            if times:
+                best = min(times, key=lambda key: times[key] / (1 if key == untuned else _CLEAR_LEAD))
+                if not (small and (fault := self._fault(best[1], self.steps[best], sampled=False))):
+                    return best
+                self._reject(best, fault)
+        return None
 
     def enter(self, routes: Iterable[Route], deadline: float = math.inf) -> None:
         """Verifies each new route, and times those that are right."""
         heat = []
         for route in routes:
-            key = route.backend, route.offer.kernel, route.steps
+            key = _key(route)
             if key not in self.tried:
                 try:
                     step = route.build(self.device)
@@ -134,7 +159,13 @@ class _Contest:
 
         arguments = [[*problem._pointers[:WORKSPACE], workspace] for problem in self.cold]
         rivals = {key: [functools.partial(launch, self.steps[key], x) for x in arguments] for key in keys}
-        timings = time_in_turns(rivals, self.device, self.library, rounds)
+        try:
+            timings = time_in_turns(rivals, self.device, self.library, rounds)
+        except Exception as error:
+            if len(keys) > 1:  # alone, the one at fault shows itself
+                return {key: timing for one in keys for key, timing in self.time([one], rounds).items()}
+            self._reject(keys[0], f"{type(error).__name__}: {error}")
+            return {}
         for key, timing in timings.items():
             self.tried[key] = Candidate(*key, timing.device_us)
         return timings
@@ -143,14 +174,13 @@ class _Contest:
         """The right ones by time, then the others."""
         return sorted(self.tried, key=lambda key: (self.tried[key].time_us is None, self.tried[key].time_us))
 
-    def pinned(self, algo: str, backend: str | None = None) -> Iterator[Route]:
+    def pinned(self, algo: str) -> Iterator[Route]:
         """The route for a named kernel. Where there is none, the reasons are kept as a rejected candidate."""
-        found = search(self.spec, self.device, backend, algo=algo)
+        found = search(self.spec, self.device, self.backend, algo=algo)
         if found.best:
             yield found.best
         else:
-            reasons = (f"{name}: {why}" for name, why in found.answers.items() if isinstance(why, Refusal))
-            self.tried["", algo, ()] = Candidate("", algo, rejected="; ".join(reasons) or "no backend has it")
+            self.tried["", algo, ()] = Candidate("", algo, rejected="; ".join(found.refusals) or "no backend has it")
 
     def enumerated(self, route: Route, deadline: float) -> Iterator[Route]:
         """Every other algorithm that a route's backend has, after the same rewrites."""
@@ -189,12 +219,20 @@ def tune(
     if not spec.d.size:
         raise InvalidProblem(f"{spec} has an empty result, so there is nothing to tune")
     registry().check_backend(backend)
+    if not isinstance(algos, Iterable):
+        raise InvalidProblem(f"algos is {algos!r}; give a list of kernels' names")
     names = [algo_name(algo) for algo in ([algos] if isinstance(algos, str | Mapping) else algos)]
 
     tuning = hold_contest(spec, place, library, backend=backend, thorough=thorough, seconds=seconds, algos=names)
     saved = store.save(tuning.winner)
     forget_choices()
     return dataclasses.replace(tuning, saved=saved)
+
+
+def refuse_simulated(place: Device) -> None:
+    """Raises if times on `place` would mean nothing."""
+    if place.hardware.simulated:
+        raise Unsupported(f"{place} is simulated, so its times would say nothing; tune on a real card")
 
 
 def hold_contest(
@@ -208,29 +246,33 @@ def hold_contest(
     algos: Sequence[str],
 ) -> Tuning:
     """The measuring that `tune` does, with nothing remembered."""
-    if place.hardware.simulated:
-        raise Unsupported(f"{place} is simulated, so its times would say nothing; tune on a real card")
+    refuse_simulated(place)
     with place.current():
-        contest = _Contest(spec, place, library)
+        contest = _Contest(spec, place, library, backend)
         found = search(contest.spec, place, backend, slack=_SLACK)
         if found.best is None:
-            raise (OutOfMemory if found.lacked_memory else Unsupported)(f"no kernel takes {spec} on {place}")
+            kind = OutOfMemory if found.lacked_memory else Unsupported
+            raise kind("; ".join([f"no kernel takes {spec} on {place}", *found.refusals]))
+        # What `run` uses now takes part, so that a narrower or quicker search never leaves it slower.
+        standing = tuned_route(contest.spec, place, None, lambda *kernel: True) or search(contest.spec, place).best
+        rival = standing or found.best
         near = [route for route in found.routes if route.time_us <= _SLACK * found.best.time_us]
-        contest.enter(itertools.chain([found.best], near, *(contest.pinned(name, backend) for name in algos)))
+        contest.enter(itertools.chain([found.best, rival], near, *map(contest.pinned, algos)))
         if thorough:
             # Of a backend's routes, the quickest so far has the rewrites worth searching behind.
-            by_key = {(route.backend, route.offer.kernel, route.steps): route for route in near}
+            by_key = {_key(route): route for route in near}
             leaders = {key[0]: by_key[key] for key in reversed(contest.ranked()) if key in by_key}
             deadline = time.monotonic() + seconds
             contest.enter(itertools.chain(*(contest.enumerated(x, deadline) for x in leaders.values())), deadline)
 
-        untuned = found.best.backend, found.best.offer.kernel, found.best.steps
-        finalists = [key for key in dict.fromkeys([untuned, *contest.ranked()[:_FINALISTS]]) if key in contest.steps]
-        if not finalists:
+        untuned = _key(found.best)
+        if (best := contest.winner(untuned, _key(rival))) is None:
             raise VerificationError(f"no candidate for {spec} is right: {contest.tried[untuned].rejected}")
-        timings = contest.time(finalists, rounds=9)
-    best = min(finalists, key=lambda key: timings[key].device_us / (1 if key == untuned else _CLEAR_LEAD))
-    time_us, hardware, versions = timings[best].device_us, store.hardware_of(place), store.versions_on(place)
-    winner = store.Winner(contest.spec, *best, time_us, best != untuned, hardware, versions)
+    time_us, rival_us = contest.tried[best].time_us or 0.0, contest.tried[_key(rival)].time_us or math.inf
+    outside = backend not in (None, rival.backend)
+    pinned_only = outside and time_us > _CLEAR_LEAD * rival_us
+    changed = best != untuned or (outside and not pinned_only)
+    hardware, versions = store.hardware_of(place), store.versions_on(place)
+    winner = store.Winner(contest.spec, *best, time_us, changed, hardware, versions, pinned_only)
     candidates = tuple(contest.tried[key] for key in contest.ranked())
     return Tuning(contest.spec, place.name, contest.tried[best], contest.tried[untuned], candidates, winner)

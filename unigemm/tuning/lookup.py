@@ -8,11 +8,17 @@ from unigemm.spec import GemmSpec
 from unigemm.tuning import store
 
 
-def tuned_route(spec: GemmSpec, device: Device, allowed: Callable[[str, str], bool]) -> Route | None:
+def tuned_route(
+    spec: GemmSpec, device: Device, backend: str | None, allowed: Callable[[str, str], bool]
+) -> Route | None:
     """The route that won for this class of problem, if there is one and it also takes this spec."""
-    winner = store.find(spec, device)
+    winner = store.find(spec, device, backend)
     if winner is None or not allowed(winner.backend, winner.kernel):
         return None
     if not winner.changed and winner.spec != spec:
         return None  # the estimates were right for its neighbour, and they know this spec's own sizes
-    return search(spec, device, winner.backend, algo=winner.kernel, steps=step_kinds(winner.steps)).best
+    route = search(spec, device, winner.backend, algo=winner.kernel, steps=step_kinds(winner.steps)).best
+    if route is None and winner.spec == spec:
+        gone = f"{winner.backend} no longer offers {winner.kernel}"
+        store.report_once(gone, f"{gone}, which was tuned for {spec}, so that runs untuned; tune it again")
+    return route

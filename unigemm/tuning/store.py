@@ -37,6 +37,7 @@ class Winner(NamedTuple):
     changed: bool  # whether it is not what runs untuned
     hardware: str
     versions: Mapping[str, str]
+    pinned_only: bool = False  # whether it won only among its backend's kernels, and so serves only `backend=`
 
     def to_dict(self) -> dict[str, Any]:
         return self._asdict() | {"spec": self.spec.to_dict()}
@@ -52,10 +53,14 @@ class Winner(NamedTuple):
             "changed": bool,
             "hardware": str,
             "versions": dict,
+            "pinned_only": bool,
         }
+        entry = cls._field_defaults | dict(entry)
         if not all(isinstance(entry[name], kind) for name, kind in kinds.items()):
             raise TypeError("a field has the wrong type")
-        fields: dict[str, Any] = {name: entry[name] for name in kinds} | {"steps": tuple(map(str, entry["steps"]))}
+        if not all(isinstance(text, str) for text in (*entry["steps"], *entry["versions"].values())):
+            raise TypeError("a step or a version is not text")
+        fields: dict[str, Any] = {name: entry[name] for name in kinds} | {"steps": tuple(entry["steps"])}
         return cls(GemmSpec.from_dict(entry["spec"]), **fields)
 
 
@@ -102,7 +107,8 @@ def read_file(path: Path) -> list[Winner]:
         raise InvalidProblem(f"{path} is not a file of tuning results ({error!r})") from error
 
 
-def _report_once(subject: object, message: str) -> None:
+def report_once(subject: object, message: str) -> None:
+    """Warns, unless this subject has been warned of."""
     if subject not in _reported:
         _reported.add(subject)
         warn(message)
@@ -114,20 +120,22 @@ def _read_all(pattern: str) -> Iterator[Winner]:
             try:
                 yield from read_file(path)
             except InvalidProblem as error:
-                _report_once(path, f"{error}, so it is ignored; delete it, or tune again")
+                report_once(path, f"{error}, so it is ignored; delete it, or tune again")
 
 
 def save(winner: Winner) -> bool:
     """Stores a winner in place of any earlier one for its spec. It warns, and returns False, if that cannot be done."""
     place = folder() / _digest(class_of(winner.spec))
+    scope = winner.backend * winner.pinned_only
+    name = _digest(str(winner.spec), scope, winner.hardware, sorted(winner.versions.items()))
     try:
         place.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=place) as drafts:
             draft = Path(drafts, "draft")
             draft.write_text(_document([winner]), "utf-8")
-            draft.replace(place / f"{_digest(str(winner.spec), winner.hardware, sorted(winner.versions.items()))}.json")
+            draft.replace(place / f"{name}.json")
     except OSError as error:
-        _report_once(folder(), f"tuning results are not saved, and last only for this process: {error}")
+        report_once(folder(), f"tuning results are not saved, and last only for this process: {error}")
         _unsaved.append(winner)
         return False
     return True
@@ -138,7 +146,12 @@ def _distance(spec: GemmSpec, other: GemmSpec) -> float:
     return sum(abs(math.log1p(ours) - math.log1p(theirs)) for ours, theirs in sizes)
 
 
-def find(spec: GemmSpec, device: Device) -> Winner | None:
+def applies(winner: Winner, device: Device) -> bool:
+    """Whether a winner was measured on such a device, with its present software."""
+    return winner.hardware == hardware_of(device) and winner.versions == versions_on(device)
+
+
+def find(spec: GemmSpec, device: Device, backend: str | None = None) -> Winner | None:
     """The winner for the nearest spec of the same class, on this hardware and with these versions."""
     kind = class_of(spec)
     stored = [*reversed(_unsaved), *_read_all(f"{_digest(kind)}/*.json")]
@@ -146,17 +159,18 @@ def find(spec: GemmSpec, device: Device) -> Winner | None:
     if not stored:
         return None
     here = [winner for winner in stored if winner.hardware == hardware_of(device)]
-    fresh = [winner for winner in here if winner.versions == versions_on(device)]
+    fresh = [winner for winner in here if applies(winner, device)]
     if not fresh:
         stale, current = (here or stored)[0], versions_on(device)
         changed = ", ".join(
             f"{name} {number}" for name, number in stale.versions.items() if current.get(name) != number
         )
         why = f"with {changed or 'other backends'}" if here else f"on {stale.hardware}"
-        _report_once(why, f"tuning results such as that for {stale.spec} were measured {why}, so they are ignored")
-    return min(fresh, key=lambda winner: _distance(spec, winner.spec), default=None)
+        report_once(why, f"tuning results such as that for {stale.spec} were measured {why}, so they are ignored")
+    serving = [winner for winner in fresh if (winner.backend == backend if backend else not winner.pinned_only)]
+    return min(serving, key=lambda winner: _distance(spec, winner.spec), default=None)
 
 
 def export() -> str:
     """The whole cache as one document, which `read_file` reads."""
-    return _document(list(_read_all("*/*.json")))
+    return _document([*_read_all("*/*.json"), *_unsaved])

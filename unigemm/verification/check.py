@@ -24,11 +24,19 @@ from unigemm.verification.tolerances import Allowance, allowance
 
 
 def check(
-    form: Form, spec: GemmSpec, pointers: Sequence[int], allowed: Allowance, *, sampled: bool, explain: bool = True
+    form: Form,
+    spec: GemmSpec,
+    pointers: Sequence[int],
+    allowed: Allowance,
+    *,
+    sampled: bool,
+    explain: bool = True,
+    written: ArraySpec | None = None,
 ) -> Verification:
     """Verifies the product `spec` at `pointers`, once the current stream has written it.
 
-    Without `explain`, no cause is sought for a result that is only suspect.
+    Without `explain`, no cause is sought for a result that is only suspect. `written` is how the result lies, if not
+    as `spec.d`.
     """
     device = form.device
     if not spec.d.size:
@@ -38,7 +46,8 @@ def check(
     with device.current():
         fetch = fetcher(device, idle_stream(form.library, device, "verify a result"))
         tiles = sampled_tiles(spec) if sampled else all_tiles(spec)
-        return compare(Reader(spec, pointers, fetch), tiles, allowed, gpu=device is not HOST, explain=explain)
+        reader = Reader(spec, pointers, fetch, written or spec.d)
+        return compare(reader, tiles, allowed, gpu=device is not HOST, explain=explain)
 
 
 def verify(problem: GemmProblem, d: Any, *, tolerances: Any = None) -> Verification:
@@ -64,7 +73,7 @@ def verify(problem: GemmProblem, d: Any, *, tolerances: Any = None) -> Verificat
     strides = iter(stride for size, stride in zip(given.shape, given.strides, strict=True) if size != 1)
     layout = ArraySpec(given.dtype, spec.d.shape, tuple(0 if size == 1 else next(strides) for size in spec.d.shape))
     pointers = [*problem._pointers[:D], pointer]
-    return check(form, spec.replace(d=layout), pointers, allowed, sampled=False)
+    return check(form, spec, pointers, allowed, sampled=False, written=layout)
 
 
 def as_problem(problem: object) -> GemmProblem:

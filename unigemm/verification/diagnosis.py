@@ -14,6 +14,7 @@ from unigemm.verification.tiles import Reader, Tile
 _EXPLAINED = 0.25
 # Errors below this share of the terms' own size are noise from rounding, not a wrong formula.
 _NOISE = 0.3
+_EVEN = 0.1  # the least median of such noise, as a share of its mean
 
 
 class Spread:
@@ -73,8 +74,10 @@ def _distance(got: Array, predicted: Array) -> float:
 def diagnose(reader: Reader, worst: Element, spread: Spread) -> str | None:
     """The likely cause, if the errors have a known pattern."""
     where = spread.describe()
-    if spread.solid and len(spread.values) == 1:
-        return f"unwritten {where or 'result'}: every wrong element holds {next(iter(spread.values))}"
+    one_value = spread.wrong > 1 and len(spread.values) == 1
+    unwritten = f"unwritten {where or 'result'}: every wrong element holds {next(iter(spread.values))}"
+    if spread.solid and one_value:
+        return unwritten
 
     near = Neighbourhood(reader, worst.position)
 
@@ -88,8 +91,8 @@ def diagnose(reader: Reader, worst: Element, spread: Spread) -> str | None:
         # Of faults that fit about as well, the earlier is the simpler.
         if (left := distance(predicted)) < least:
             best, least = name, left / 2
-    if best:
-        return best
+    if best or one_value:
+        return best or unwritten
     terms = float(np.mean(np.abs(near.ending.outer * near.ending.alpha) * near.spread) or math.nan)
     if spread.solid and where and not np.abs(near.got - near.ending.limited(exact)).max() < _NOISE * terms:
         return f"unwritten {where}, probably: they alone are wrong, and no other known fault gives their values"
@@ -97,6 +100,8 @@ def diagnose(reader: Reader, worst: Element, spread: Spread) -> str | None:
     scattered = spread.wrong >= 8 and all(
         len(lines) >= min(4, spread.checked(i)) for i, lines in enumerate(spread.lines)
     )
-    if scattered and 0 < noise < _NOISE:
+    # Rounding touches every sum, so it cannot be the cause where a few elements hold nearly all the error.
+    errors = np.abs(near.got - near.ending.limited(exact))
+    if scattered and np.median(errors) > _EVEN * errors.mean() and 0 < noise < _NOISE:
         return f"low-precision accumulation: the sums are right to only about {-math.log2(noise):.0f} bits"
     return None

@@ -150,7 +150,7 @@ def _epilogue_faults(near: Neighbourhood) -> Iterator[Prediction]:
         "out_scale is inverted": ending._replace(outer=1 / ending.outer),
     }
     yield from ((fault, wrong.unlimited(near.sums)) for fault, wrong in changed.items())
-    if layout := _transposed(near.reader.spec.d):
+    if layout := _transposed(near.reader.written):
         # What is stored there is compared with `got`, so the difference between the two readings is added.
         other = near.reader.read(OperandSpec(layout), D, near.tile)
         yield "d is written transposed", ending.unlimited(near.sums) + (near.got - other)

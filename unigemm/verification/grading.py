@@ -107,7 +107,8 @@ def grade(reader: Reader, tile: Tile, allowed: Allowance, *, gpu: bool) -> Grade
         overflow = (np.isinf(worst) | (size > epilogue.highest)) & (
             np.isfinite(inner) | (spec.accumulator == "float64")
         )
-        excused = within(slack(worst)) | infinite_input | overflow | reader.has_special_scales(tile)
+        special_scale = ~np.isfinite(total) & reader.has_special_scales(tile)
+        excused = within(slack(worst)) | infinite_input | overflow | special_scale
         grades[(grades > PASSED) & excused] = SUSPECT
     difference = np.where(same, 0, np.where(np.isnan(got - exact), np.inf, np.abs(got - exact)))
     telling = (spread * spec.alpha != 0) & (np.abs(exact) > tolerance + usual) & (exact == unlimited)

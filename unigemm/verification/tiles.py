@@ -9,12 +9,13 @@ import numpy as np
 from unigemm.dtypes import DTYPES, saturates
 from unigemm.host_memory import Fetch
 from unigemm.host_numbers import Array, Index, activate, batch_chunks, block_index, cuts, decode
-from unigemm.layout import OperandSpec, Shape
+from unigemm.layout import ArraySpec, OperandSpec, Shape
 from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D, GemmSpec
 
 TILE = 1024  # rows and columns at a time, which bounds the memory used
 TILE_ELEMENTS = 1 << 22
 SAMPLE_RUN = 4  # neighbours cost no more to fetch than one line does
+_MOST_UNSAMPLED, _MOST_UNSAMPLED_FLOPS = 1 << 12, 1 << 22  # up to which a sample would save little
 _FIRST = [slice(0, 1)]
 
 
@@ -58,6 +59,9 @@ def _sample_runs(size: int) -> list[slice]:
 
 def sampled_tiles(spec: GemmSpec) -> Iterator[Tile]:
     """A few rows and columns, the first and the last among them, of the first and the last matrix."""
+    if spec.d.size <= _MOST_UNSAMPLED and spec.flops <= _MOST_UNSAMPLED_FLOPS:
+        yield from all_tiles(spec)
+        return
     for position in dict.fromkeys([(0,) * len(spec.batch_shape), tuple(size - 1 for size in spec.batch_shape)]):
         yield Tile(tuple(slice(at, at + 1) for at in position), _sample_runs(spec.m), _sample_runs(spec.n))
 
@@ -98,6 +102,7 @@ class Reader(NamedTuple):
     spec: GemmSpec
     pointers: Sequence[int]
     fetch: Fetch
+    written: ArraySpec  # how the result lies, which may be in another dtype than it was computed for
 
     def read(self, operand: OperandSpec, slot: int, tile: Tile) -> Array:
         """The rows and columns of `tile` in the operand whose pointers start at `slot`."""
@@ -109,7 +114,7 @@ class Reader(NamedTuple):
         return _joined([_joined(row, -1) for row in parts], -2)
 
     def result(self, tile: Tile) -> Array:
-        return np.broadcast_to(self.read(OperandSpec(self.spec.d), D, tile), tile.shape)
+        return np.broadcast_to(self.read(OperandSpec(self.written), D, tile), tile.shape)
 
     def operands(self, tile: Tile) -> Iterator[tuple[Array, Array]]:
         """The rows of a and the columns of b that a tile needs, a stretch of k at a time."""
