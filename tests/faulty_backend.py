@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import pathlib
 import time
 
 import numpy as np
@@ -40,11 +41,14 @@ def commit(fault, spec, pointers):
         d -= spec.beta * host_view(pointers[C], spec.c) * (pointers[C] == pointers[D])
     elif fault == "jitter" and next(launches) % 2:
         d[...] = np.nextafter(d, np.inf)
+    elif fault == "every-other" and next(launches) % 2:
+        d[..., 0, 0] += 1
     elif fault == "raise":
         raise RuntimeError("<script>\x1b[31m[bold]\x00 | *oops*")
     elif fault == "crash" and spec.a.dtype == "float32":
         ctypes.string_at(0)
     elif fault == "hang" and spec.a.dtype == "float32":
+        pathlib.Path("hung").write_text(str(os.getpid()))
         time.sleep(600)
 
 
@@ -53,6 +57,8 @@ def unigemm_offers(spec, device):
     fault = os.environ["FAULT"]
     if device.kind != "cpu" or (fault == "no-int8" and spec.accumulator != "float32"):
         return unigemm.Refusal("it has only float32 sums on the CPU")
+    if fault == "idle" or (fault == "one-row" and spec.m != 1):
+        return unigemm.Refusal("it takes little")
     if fault == "offers" and spec.a.dtype == "float32":
         raise ZeroDivisionError("in the hook")
     print("chatter on standard output")

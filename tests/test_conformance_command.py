@@ -1,12 +1,17 @@
 """The conformance matrix catches each kind of fault, survives it, and reports it."""
 
+import concurrent.futures
+import itertools
 import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from select import select as wait_for
 from xml.etree import ElementTree
 
 import faulty_backend
@@ -15,8 +20,10 @@ import pytest
 from unigemm.conformance.catalogue import all_cases, select
 from unigemm.conformance.checks import Request, run_case
 from unigemm.conformance.results import Cell, Column, read_json
+from unigemm.conformance.suite import conformance_test
 from unigemm.device import HOST
 from unigemm.dtypes import FOUR_BIT, OPERANDS, RESULTS
+from unigemm.errors import InvalidProblem
 
 TESTS = Path(__file__).parent
 TWO_CASES = "--case dtypes/f32/integers --case dtypes/f16/integers --backend faulty --device cpu"
@@ -142,7 +149,7 @@ def test_bad_command_line(command, flags, message):
 
 
 def test_format_1_stays_readable(tmp_path):
-    cell = {"case": "dtypes/x", "status": "lowered", "kernels": ["k"], "steps": ["s"], "repeatable": True}
+    cell = {"case": "dtypes/x", "status": "lowered", "kernels": ("k",), "steps": ("s",), "repeatable": True}
     column = {"backend": "triton", "device": "hip:0", "arch": "gfx942", "simulated": True, "cells": [cell]}
     (tmp_path / "run.json").write_text(json.dumps({"unigemm_conformance": 1, "columns": [column]}))
     (read,) = read_json(tmp_path / "run.json")
@@ -154,3 +161,55 @@ def test_the_support_table_covers_todays_cases():
     rows = re.findall(r"^\| ([\w-]+) \| ([^|]+) \|", (TESTS.parent / "docs" / "support.md").read_text(), re.MULTILINE)
     counted = {group: sum(map(int, re.findall(r"\d+", cells))) for group, cells in rows}
     assert all(counted[case.group] == len(select([case.group])) for case in {c.group: c for c in select()}.values())
+
+
+def test_a_second_launch_that_differs_is_judged_too(cell, monkeypatch):
+    monkeypatch.setattr(faulty_backend, "launches", itertools.count())
+    assert "at its second launch" in cell("every-other", "dtypes/f32/integers").reason
+
+
+def test_passing_only_refusals_and_empty_products_is_not_a_pass(command):
+    effortless = " ".join(f"--case {case.name}" for case in all_cases().values() if not case.spec.d.size)
+    line = f"unigemm conformance --backend faulty --device cpu --jobs 0 {effortless}"
+    command("one-row", line, 0)
+    assert "nothing was checked" in command("one-row", f"{line} --case dtypes/f32/integers", 2)
+
+
+def test_the_suite_fails_for_a_backend_that_takes_nothing(install, monkeypatch):
+    install(faulty_backend, "faulty")
+    monkeypatch.setenv("FAULT", "idle")
+    test = conformance_test("faulty", cases="dtypes/f32/integers")
+    (case,) = test.pytestmark[0].args[1]
+    with pytest.raises(pytest.fail.Exception, match="takes no case on cpu: it takes little"):
+        test(case)
+
+
+def test_a_crash_is_repeated_with_the_flags_that_it_ran_under(command):
+    shown = command("crash", f"unigemm conformance {TWO_CASES} --all-algos --timeout 50", 1)
+    assert "--device cpu --all-algos --timeout 50" in shown
+    assert Column("broken", None).command(Cell("plugin/loads", "failed")) == "unigemm info"
+
+
+def test_a_hung_worker_ends_with_a_killed_command(command, tmp_path):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(command, "hang", f"unigemm conformance {TWO_CASES} --jobs 1 --timeout 60", -signal.SIGKILL)
+        while not ((tmp_path / "hung").exists() and (worker := (tmp_path / "hung").read_text())):
+            time.sleep(0.05)
+        handle = os.pidfd_open(int(worker))
+        os.kill(int(Path(f"/proc/{worker}/stat").read_text().rpartition(")")[2].split()[1]), signal.SIGKILL)
+    assert wait_for([handle], [], [], 30)[0]
+    os.close(handle)
+
+
+@pytest.mark.parametrize("damage", [{"reason": 5}, {"kernels": "one"}, {"repeatable": "yes"}, {"seconds": None}])
+def test_a_saved_cell_of_the_wrong_type_is_refused(tmp_path, damage):
+    cells = [{"case": "a/b", "status": "native"} | damage]
+    run = {"unigemm_conformance": 1, "columns": [{"backend": "x", "device": "cpu", "cells": cells}]}
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    with pytest.raises(InvalidProblem, match=next(iter(damage))):
+        read_json(tmp_path / "run.json")
+
+
+def test_flags_that_would_be_ignored_are_refused_or_obeyed(command):
+    assert "whole files" in command("", "unigemm conformance --from run.json --backend faulty", 2)
+    assert json.loads(command("", "unigemm conformance --list --json", 0)).keys() == all_cases().keys()

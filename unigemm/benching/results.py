@@ -3,16 +3,14 @@
 import dataclasses
 import functools
 import json
-import typing
 from collections.abc import Sequence
 from pathlib import Path
-from types import UnionType
 from typing import Any
 
 from unigemm.errors import InvalidProblem
 from unigemm.spec import GemmSpec
-from unigemm.workloads.listed import checked_spec
-from unigemm.workloads.text import LARGEST_COUNT, blaming, load_json, microseconds, opened, printable, shown
+from unigemm.stored_json import typed
+from unigemm.workloads.text import blaming, load_json, microseconds, opened, shown
 from unigemm.workloads.workload import json_list
 
 FORMAT = 1
@@ -89,13 +87,13 @@ class Results:
             raise InvalidProblem("it is not a file that `unigemm bench` wrote")
         if content[MARK] != FORMAT:
             raise InvalidProblem(f"it has format {shown(content[MARK])}, not {FORMAT}; upgrade unigemm to read it")
-        rows = _typed("problems", content.get("problems"), Sequence[Row])
+        rows = typed("problems", content.get("problems"), Sequence[Row])
         for row in rows:
             if unknown := [each.status for each in row.measurements if each.status not in STATUSES]:
                 raise InvalidProblem(f"a status is {shown(unknown[0])}, not one of {', '.join(STATUSES)}")
             for each in row.measurements:
                 microseconds("device_us", each.device_us or 0)
-        machine, date = _typed("machine", content.get("machine"), Machine), _typed("date", content.get("date", ""), str)
+        machine, date = typed("machine", content.get("machine"), Machine), typed("date", content.get("date", ""), str)
         return cls(machine, {row.spec: row for row in rows}, date)
 
 
@@ -103,35 +101,3 @@ def read_results(path: Path) -> Results:
     """The results in a file that `unigemm bench` wrote."""
     with opened(path) as file, blaming(path):
         return Results.from_json(load_json(file))
-
-
-def _typed(name: str, value: Any, kind: Any) -> Any:
-    """A JSON value as the type that its field declares. Fields of later releases are ignored."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is UnionType:
-        return None if value is None else _typed(name, value, arguments[0])
-    if kind is GemmSpec:
-        with blaming(name):
-            return checked_spec(value)
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _record(name, value, kind)
-    if origin is Sequence and isinstance(value, list):
-        return tuple(_typed(f"{name}[{at}]", item, arguments[0]) for at, item in enumerate(value))
-    if origin is dict and isinstance(value, dict):
-        return {printable(key): _typed(f"an entry of {name}", item, arguments[1]) for key, item in value.items()}
-    if kind is str and isinstance(value, str):
-        return printable(value)
-    if kind is bool and isinstance(value, bool):
-        return value
-    if kind is int and type(value) is int and 0 <= value <= LARGEST_COUNT:
-        return value
-    if kind is float and type(value) in (int, float) and 0 <= value < 1e300:
-        return float(value)
-    raise InvalidProblem(f"{name} is {shown(value)}, which `unigemm bench` does not write; the file is damaged")
-
-
-def _record(name: str, value: dict[str, Any], kind: Any) -> Any:
-    fields = dataclasses.fields(kind)
-    required = (field.name for field in fields if field.default is field.default_factory)
-    given = dict.fromkeys(required) | value
-    return kind(**{f.name: _typed(f"{name}.{f.name}", given[f.name], f.type) for f in fields if f.name in given})

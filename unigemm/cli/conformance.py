@@ -9,18 +9,24 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from unigemm.cli.files import check_writable, replacing
-from unigemm.cli.flags import JsonFlag
+from unigemm.cli.flags import JsonFlag, print_json
 from unigemm.conformance import reports
 from unigemm.conformance.catalogue import select
-from unigemm.conformance.matrix import Settings, run_matrix
+from unigemm.conformance.matrix import TIMEOUT_S, Settings, run_matrix
 from unigemm.conformance.results import LOWERED, NATIVE, read_json, to_json
-from unigemm.errors import Unsupported
+from unigemm.errors import InvalidProblem, Unsupported
+from unigemm.plugins import devices, find_device
 
 _MOST_JOBS = 8  # each holds a GPU context
 
 
 def _report(kind: str) -> Any:
     return typer.Option(help=f"Write {kind} to this file.", rich_help_panel="Reports")
+
+
+def _default_jobs(names: list[str]) -> int:
+    """A simulated device lives in this process alone."""
+    return 0 if any(find_device(name).hardware.simulated for name in names) else min(os.cpu_count() or 1, _MOST_JOBS)
 
 
 def conformance(
@@ -31,7 +37,7 @@ def conformance(
     large: Annotated[bool, typer.Option("--large", help="Add the cases past 2 GiB and 2^31 elements.")] = False,
     all_algos: Annotated[bool, typer.Option("--all-algos", help="Try every candidate algorithm.")] = False,
     jobs: Annotated[int | None, typer.Option(min=0, help="Worker processes; 0 runs cases in this one.")] = None,
-    timeout: Annotated[float, typer.Option(min=0.1, help="Seconds after which a case counts as hung.")] = 120,
+    timeout: Annotated[float, typer.Option(min=0.1, max=1e5, help="Seconds until a case counts as hung.")] = TIMEOUT_S,
     list_cases: Annotated[bool, typer.Option("--list", help="List the cases and run none.")] = False,
     saved: Annotated[list[Path] | None, typer.Option("--from", help="Report on saved --json output instead.")] = None,
     junit: Annotated[Path | None, _report("JUnit XML")] = None,
@@ -42,8 +48,13 @@ def conformance(
     """Run every case on every backend, and show what is right, what is wrong and why."""
     cases = select(case or ())
     if list_cases:
-        typer.echo("\n".join(f"{chosen.name}  {chosen.spec}" for chosen in cases))
+        if as_json:
+            print_json({chosen.name: chosen.spec.to_dict() for chosen in cases})
+        else:
+            typer.echo("\n".join(f"{chosen.name}  {chosen.spec}" for chosen in cases))
         return
+    if saved and (case or backend or device or algo or large or all_algos):
+        raise InvalidProblem("--from reports on whole files; leave out the flags that choose what runs")
     wanted = {
         "--junit": (junit, reports.junit),
         "--html": (html, reports.html),
@@ -56,7 +67,7 @@ def conformance(
     if saved:
         columns = [column for path in saved for column in read_json(path)]
     else:
-        workers = min(os.cpu_count() or 1, _MOST_JOBS) if jobs is None else jobs
+        workers = _default_jobs(device or devices()) if jobs is None else jobs
         settings = Settings(backend or (), device or (), algo, all_algos, large, workers, timeout)
         parts = *Progress.get_default_columns(), MofNCompleteColumn()
         with Progress(*parts, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
@@ -72,5 +83,8 @@ def conformance(
         reports.show(columns, Console(highlight=False))
     if any(column.failures for column in columns):
         raise typer.Exit(1)
-    if not any(cell.status in (NATIVE, LOWERED) for column in columns for cell in column.cells):
+    passed = {cell.case for column in columns for cell in column.cells if cell.status in (NATIVE, LOWERED)}
+    # Refusals and empty products pass on any backend, so they count only if nothing else was asked for.
+    idle = {chosen.name for chosen in cases if not chosen.launches}
+    if not (passed if len(idle) == len(cases) else passed - idle):
         raise Unsupported("no case could run, so nothing was checked; `unigemm info` shows what is missing")

@@ -30,6 +30,11 @@ class Case:
     def group(self) -> str:
         return self.name.partition("/")[0]
 
+    @property
+    def launches(self) -> bool:
+        """Whether passing it takes a backend's kernel."""
+        return self.check != "refusal" and self.spec.flops > 0
+
 
 def _read(name: str) -> dict[str, Any]:
     return tomllib.loads(files(__package__).joinpath("cases", name).read_text("utf-8"))

@@ -84,6 +84,11 @@ def _product(case: Case, request: Request) -> Cell:
         routes = search(launched.spec, request.device, request.backend).routes
         kernels = list(dict.fromkeys(kernels + [route.offer.kernel for route in routes if route.steps == first.steps]))
 
+    def judge(when: str = "") -> None:
+        stray = guarded.fault(scan=spec.d.size > _MOST_COMPARED)
+        if wrong := stray or _wrong_values(case, problem, guarded.array, guarded.pointer):
+            raise Fault(when + wrong)
+
     def launch(kernel: str) -> None:
         guarded.poison(problem._pointers[C] if case.in_place else None)
         (first if kernel == first.kernel else request.plan(launched, kernel))()
@@ -92,18 +97,17 @@ def _product(case: Case, request: Request) -> Cell:
     for kernel in kernels:
         try:
             launch(kernel)
-            if wrong := guarded.fault(scan=spec.d.size > _MOST_COMPARED) or _wrong_values(
-                case, problem, guarded.array, guarded.pointer
-            ):
-                raise Fault(wrong)
+            judge()
+            if repeatable is not None:
+                bits = guarded.checksum()
+                launch(kernel)
+                if guarded.checksum() != bits:
+                    judge("at its second launch, ")
+                    repeatable = False
             # Reading large inputs takes longer than all else, so they are read only after the last kernel.
             after = before if case.large and kernel != kernels[-1] else input_checksums(problem)
             if changed := [role for role in before if before[role] != after[role]]:
                 raise Fault(f"it changed its input {changed[0]}")
-            if repeatable:
-                bits = guarded.checksum()
-                launch(kernel)
-                repeatable = guarded.checksum() == bits
         except OutOfMemory:
             raise
         except Exception as error:

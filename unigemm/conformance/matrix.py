@@ -13,6 +13,7 @@ from unigemm.conformance.worker import Task, Worker, WorkerLost, perform
 from unigemm.errors import InvalidProblem
 from unigemm.plugins import find_device, registry
 
+TIMEOUT_S = 120.0
 _LARGE_PATIENCE = 10  # times the usual time limit
 
 
@@ -25,7 +26,13 @@ class Settings(NamedTuple):
     all_algos: bool = False
     large: bool = False
     jobs: int = 1  # worker processes; with 0, cases run in this one
-    seconds: float = 120  # after which a case counts as hung
+    seconds: float = TIMEOUT_S  # after which a case counts as hung
+
+    @property
+    def flags(self) -> list[str]:
+        """Those of the command that bear on how one case runs."""
+        flags = ["--all-algos"] * self.all_algos + (["--algo", self.algo] if self.algo else [])
+        return flags + ["--timeout", f"{self.seconds:g}"] * (self.seconds != TIMEOUT_S)
 
 
 class _Pool:
@@ -98,7 +105,7 @@ def run_matrix(cases: Sequence[Case], settings: Settings, progress: Callable[[in
         try:
             return Cell(**pool.perform(task, settings.seconds * (_LARGE_PATIENCE if case.large else 1)))
         except WorkerLost as lost:
-            return Cell(case.name, FAILED, str(lost))
+            return Cell(case.name, FAILED, str(lost), flags=settings.flags)
 
     try:
         columns = _columns(cases, settings, pool)

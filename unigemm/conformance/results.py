@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unigemm.errors import InvalidProblem
+from unigemm.stored_json import typed
 
 FORMAT = 1
 NATIVE, LOWERED, FAILED, UNSUPPORTED, NOT_RUN = STATUSES = "native", "lowered", "failed", "unsupported", "not run"
@@ -26,6 +27,7 @@ class Cell:
     repeatable: bool | None = None  # whether a second launch gave the same bits
     batch_invariant: bool | None = None  # whether a row's bits are the same for every m
     seconds: float = 0.0
+    flags: Sequence[str] = ()  # that repeat a crash or a hang, whose kernel is not known
 
 
 class Tally(NamedTuple):
@@ -71,9 +73,11 @@ class Column:
 
     def command(self, cell: Cell) -> str:
         """The command that runs one cell again."""
+        if self.device is None:
+            return "unigemm info"
         words = ["unigemm", "conformance", "--case", cell.case, "--backend", self.backend, "--device", str(self.device)]
         words += ["--large"] * cell.case.startswith("large/")
-        return shlex.join(words + (["--algo", *cell.kernels] if len(cell.kernels) == 1 else []))
+        return shlex.join(words + (["--algo", *cell.kernels] if len(cell.kernels) == 1 else [*cell.flags]))
 
 
 def groups_of(columns: Iterable[Column]) -> list[str]:
@@ -94,21 +98,15 @@ def to_json(columns: Sequence[Column]) -> str:
     return json.dumps({"unigemm_conformance": FORMAT, "columns": [entry(column) for column in columns]}, indent=1)
 
 
-def _known(kind: Any, entry: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: entry[field.name] for field in dataclasses.fields(kind) if field.name in entry}
-
-
 def read_json(path: Path) -> list[Column]:
     """The columns of a run that `to_json` wrote."""
     try:
         run = json.loads(path.read_bytes())
         if run["unigemm_conformance"] != FORMAT:
             raise ValueError(f"it has format {run['unigemm_conformance']}, which a later unigemm wrote")
-        columns = [Column(**_known(Column, entry)) for entry in run["columns"]]
-        for column, entry in zip(columns, run["columns"], strict=True):
-            column.cells = [Cell(**_known(Cell, cell)) for cell in entry["cells"]]
-            if not all(cell.status in STATUSES and isinstance(cell.case, str) for cell in column.cells):
-                raise ValueError("a cell has no case, or an unknown status")
+        columns: list[Column] = typed("columns", run["columns"], list[Column])
+        if not all(cell.status in STATUSES for column in columns for cell in column.cells):
+            raise ValueError("a cell has an unknown status")
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidProblem(f"{path} is not the output of `unigemm conformance --json`: {error!r}") from error
     return columns

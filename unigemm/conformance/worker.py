@@ -12,6 +12,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import warnings
 from typing import Any, NamedTuple
 
@@ -95,7 +97,15 @@ class Worker:
             self._errors.close()
 
 
+def _end_with(parent: int) -> None:
+    """A worker that hangs would otherwise outlive a killed parent, and hold its GPU."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
 def _serve() -> None:
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a backend prints must not be taken for an answer
     faulthandler.enable()
