@@ -20,13 +20,13 @@ def solve(card, launched, count_problem, request):
     """Runs a problem of ragged, seeded sizes, checks every element, and gives the rewrites that it took."""
     rng = random.Random(request.node.name + card.hardware.arch)
 
-    def solve(spec):
+    def solve(spec, algo=None):
         if not isinstance(spec, GemmSpec):
             m, n, k = rng.randint(2, 70), rng.randint(2, 70), rng.randint(2, 140)
             fp8 = dict(zip(("e4m3", "e5m2"), card.hardware.fp8 or ("float8_e4m3fn", "float8_e5m2"), strict=True))
             spec = GemmSpec.parse(f"m={m} n={n} k={k} " + spec.format(**fp8))
         problem = card.random(spec, rng.getrandbits(32))
-        plan = unigemm.plan(problem, backend="hipblaslt", verify=True)
+        plan = unigemm.plan(problem, backend="hipblaslt", algo=algo, verify=True)
         assert_right(problem, plan(), lowered=bool(plan.steps))
         assert launched() is None or any(kernel.name.startswith("Cijk_A") for kernel in launched())
         count_problem("hipblaslt")
@@ -99,12 +99,19 @@ def test_fused_epilogues(solve, text):
         "a={e4m3} out_scale=float32 d={e5m2} bias=float32 activation=silu",
         "a={e4m3} batch=2 a_scale=float32:0,0,0 b_scale=float32:0,0,0 d=bfloat16",
         "a={e4m3} a_block=[1,-1] b_block=[-1,1] d=bfloat16",
-        "a={e4m3} batch=2 a_block=[1,-1] a_scale=float32:72,1,0 b_block=[-1,1] b_scale=float32:72,0,1 d=bfloat16",
         "a={e4m3} a_block=[1,-1] b_block=[-1,1] d=bfloat16 bias=bfloat16 c=bfloat16",
     ],
 )
 def test_fp8_and_its_scales(solve, text):
     assert solve(text) == []
+
+
+@WITH_FP8
+def test_a_batch_with_row_and_column_scales_runs_a_matrix_at_a_time(solve, card):
+    """The kernel is pinned, since at this size one launch and a rewrite are estimated to cost less."""
+    spec = GemmSpec(20, 36, 70, batch=3, a=card.hardware.fp8[0], a_block=(1, -1), b_block=(-1, 1), d="bfloat16")
+    (answer,) = (answer for answer in unigemm.explain(spec).answers if answer.backend == "hipblaslt")
+    assert solve(spec, algo=answer.offered[0]) == []
 
 
 @pytest.mark.parametrize(
@@ -118,7 +125,7 @@ def test_fp8_and_its_scales(solve, text):
         ("a=int8 a_block=[1,-1] b_block=[-1,1] d=bfloat16", "finish d from int32 sums"),
         ("a=int8 c=int32", "finish d from int32 sums"),
         ("a=float16 b=uint4 b_block=[32,1] b_zero=int8 b_scale=float16", "dequantize b to float16"),
-        ("a={e4m3} a_block=[1,-1] b_block=[-1,1] d=float32", "finish d from float32 sums"),
+        ("a={e4m3} a_block=[1,-1] b_block=[-1,1] d=float16", "finish d from float32 sums"),
         ("a={e4m3} a_block=[1,32] b_block=[32,32] d=bfloat16", "dequantize a to float32"),
     ],
 )

@@ -9,7 +9,9 @@ from .operands import TYPES, constant_bits
 
 OPCODES = """
     v_mfma_f32_16x16x4f32 v_mfma_f32_32x32x2f32 v_mfma_f32_16x16x4_f32 v_mfma_f32_32x32x2_f32
-    v_mfma_f32_16x16x4f16 v_mfma_f64_16x16x4f64 v_mfma_f64_16x16x4_f64
+    v_mfma_f32_16x16x4f16 v_mfma_f32_32x32x4f16 v_mfma_f32_16x16x4bf16_1k v_mfma_f32_32x32x4bf16_1k
+    v_mfma_f32_16x16x1f32 v_mfma_f32_32x32x1f32
+    v_mfma_f64_16x16x4f64 v_mfma_f64_16x16x4_f64
     v_mfma_f32_16x16x16f16 v_mfma_f32_32x32x8f16 v_mfma_f32_16x16x16_f16 v_mfma_f32_32x32x8_f16
     v_mfma_f32_16x16x32_f16 v_mfma_f32_32x32x16_f16
     v_mfma_f32_16x16x16bf16_1k v_mfma_f32_32x32x8bf16_1k v_mfma_f32_16x16x16_bf16 v_mfma_f32_32x32x8_bf16
