@@ -69,6 +69,7 @@ def test_numpy_goes_there_and_comes_back(card):
         lambda x: x.T,
         lambda x: x.mT,
         lambda x: x[1],
+        lambda x: x[np.int64(1), np.uint8(2), np.int32(3)],
         lambda x: x[1, 2, 3],
         lambda x: x[..., ::-2],
         lambda x: x[:, None, 1:, :2],

@@ -50,6 +50,13 @@ def test_expected_rewrites(arch, text, steps):
     assert list(vendor_answer(explanation, "cublaslt" if arch.startswith("sm") else "hipblaslt").steps) == steps
 
 
+@pytest.mark.parametrize("text", ["m=1 n=1200000000 k=4 a=float16", "m=2 n=600000000 k=4 a=float32"])
+def test_a_line_of_more_than_2_gib_is_kept_from_hipblaslt(text):
+    explanation = unigemm.explain(GemmSpec.parse(text), arch="gfx950")
+    assert "2 GiB" in vendor_answer(explanation, "hipblaslt").refusal
+    assert explanation.chosen.backend == "triton"
+
+
 def test_a_problem_on_the_cpu_can_be_explained_for_a_card():
     ones = np.ones((64, 64), np.float32)
     assert unigemm.explain(unigemm.GemmProblem(ones, ones), arch="gfx950").device.startswith("gfx950")

@@ -61,6 +61,11 @@ def _free(device: HipDevice, pointer: int, stream: int) -> None:
             call(hip.hipFreeAsync, pointer, stream)
 
 
+def _gives_a_view(index: object) -> bool:
+    is_integer = isinstance(index, int | np.integer) and not isinstance(index, bool)
+    return is_integer or index is None or index is ... or isinstance(index, slice)
+
+
 class HipArray:
     """A strided array in the memory of an AMD GPU. It has views, assignment and DLPack, and no arithmetic.
 
@@ -105,7 +110,7 @@ class HipArray:
     def __getitem__(self, index: Any) -> "HipArray":
         """The view that NumPy gives for integers, slices, None and an ellipsis."""
         parts = index if isinstance(index, tuple) else (index,)
-        if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):
+        if not all(map(_gives_a_view, parts)):
             raise InvalidProblem(f"a HipArray is indexed with {index!r}; use integers and slices, or unigemm.to_numpy")
         # With an ellipsis NumPy always gives a view, and never reads an element.
         return self._view(lambda array: array[parts if ... in parts else (*parts, ...)])

@@ -4,6 +4,7 @@ from unigemm import GemmSpec, Refusal
 from unigemm.blas import BlasCall
 from unigemm.device import Hardware
 from unigemm.dtypes import FP8
+from unigemm_hipblaslt.pieces import REACH_BYTES
 
 _LAUNCH_US = 3.0
 _TF32_ARCHITECTURES = ("gfx942", "gfx950")
@@ -28,6 +29,8 @@ def refusal(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> Refusal | Non
         return Refusal(f"it gives no {d} result for {a}")
     if spec.c and spec.c.dtype != d:
         return Refusal(f"it adds only a {d} c to a {d} result")
+    if call.d.rows * spec.d.itemsize > REACH_BYTES:  # `pieces` cuts only between lines
+        return Refusal("it may drop stores where one contiguous line of the result exceeds 2 GiB")
     if spec.activation == "relu":
         return Refusal("its ReLU turns NaN into 0")
     # The heuristic accepts a bias of any type, and the kernel then reads it as one of these.
