@@ -3,6 +3,7 @@
 import functools
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 from timing import report, wall_us
@@ -32,13 +33,20 @@ def narrow_weights(m, n, k, most):
         compare(f"{name} {m}x{n}x{k}", a, b, x, w, most)
 
 
+def import_seconds():
+    """With compiled bytecode, as pip installs it, even where the checkout may keep none."""
+    with tempfile.TemporaryDirectory() as bytecode:
+        python = [sys.executable, "-E", "-X", f"pycache_prefix={bytecode}", "-c"]
+        names = "numpy", "unigemm"
+        times = wall_us({x: functools.partial(subprocess.check_call, [*python, f"import {x}"]) for x in names})
+    return (times["unigemm"] - times["numpy"]) / 1e6
+
+
 if __name__ == "__main__":
     for dtype, side, most in (("float32", 1024, 1.1), ("float64", 1024, 1.1), ("float32", 64, None)):
         a, b = (RNG.standard_normal((side, side)).astype(dtype) for _ in range(2))
         compare(f"{dtype} {side} cubed", a, b, a, b, most, calls=5)
     narrow_weights(1024, 4096, 4096, 1.5)
     narrow_weights(8, 4096, 4096, None)
-    commands = {name: [sys.executable, "-c", f"import {name}"] for name in ("numpy", "unigemm")}
-    times = wall_us({name: functools.partial(subprocess.check_call, command) for name, command in commands.items()})
-    added = (times["unigemm"] - times["numpy"]) / 1e6
+    added = import_seconds()
     print(f"import unigemm adds {added:.3f} s to NumPy's import  target 0.1 s: {'met' if added <= 0.1 else 'MISSED'}")

@@ -1,4 +1,4 @@
-"""Device time on a CUDA GPU beside torch: aligned dense products, and the portable fp8 x int4 kernel."""
+"""Device time on a CUDA GPU beside torch: dense products, and the portable fp8 x int4 kernel."""
 
 import functools
 
@@ -19,6 +19,8 @@ DENSE = {
     "int8": [(4096, 4096, 4096)],
     "float8_e4m3fn": [(16, 4096, 4096), (3840, 4096, 4096)],
 }
+UNALIGNED = [("bfloat16", 4096, 50257, 768), ("float16", 4096, 4096, 4095), ("bfloat16", 4097, 4097, 4097)]
+RAGGED = [(35, 8457, 1760), (1760, 7133, 1760), (333, 777, 555), (2048, 130, 1023)]  # in float16
 INT4 = [(16, 4096, 4096), (16, 28672, 4096)]
 
 
@@ -42,6 +44,12 @@ def dense_rivals(dtype, m, n, k):
     return rivals
 
 
+def compare_dense(dtype, m, n, k, most):
+    rivals = dense_rivals(dtype, m, n, k)
+    times = device_us(rivals, launches=4 if m * n * k > 2**35 else 16)
+    report(f"{dtype} {m}x{n}x{k} on {rivals['ours'][0].backend}", times["ours"], times["torch"], "torch", most)
+
+
 def portable_plans(m, n, k):
     """Plans for the portable kernel, on weights that are left in the portable packing."""
     transforms_for(find_device("cuda:0")).packing = lambda weights: None
@@ -58,11 +66,11 @@ def portable_plans(m, n, k):
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    for dtype, shapes in DENSE.items():
-        for m, n, k in shapes:
-            rivals = dense_rivals(dtype, m, n, k)
-            times = device_us(rivals, launches=4 if m * n * k > 2**35 else 16)
-            report(f"{dtype} {m}x{n}x{k} on {rivals['ours'][0].backend}", times["ours"], times["torch"], "torch", 1.03)
+    for dtype, shapes in [*DENSE.items(), ("float16", RAGGED)]:
+        for shape in shapes:
+            compare_dense(dtype, *shape, most=1.03)
+    for case in UNALIGNED:
+        compare_dense(*case, most=0.28)
     for m, n, k in INT4:
         times = device_us({"ours": portable_plans(m, n, k), "torch": dense_rivals("bfloat16", m, n, k)["torch"]})
         report(f"portable fp8 x int4 {m}x{n}x{k}", times["ours"], times["torch"], "torch bf16", 1)

@@ -103,7 +103,7 @@ def read_json(path: Path) -> list[Column]:
     try:
         run = json.loads(path.read_bytes())
         if run["unigemm_conformance"] != FORMAT:
-            raise ValueError(f"it has format {run['unigemm_conformance']}, which a later unigemm wrote")
+            raise ValueError(f"it has format {run['unigemm_conformance']!r}, not {FORMAT}; a later unigemm may read it")
         columns: list[Column] = typed("columns", run["columns"], list[Column])
         if not all(cell.status in STATUSES for column in columns for cell in column.cells):
             raise ValueError("a cell has an unknown status")

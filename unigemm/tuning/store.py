@@ -56,8 +56,8 @@ class Winner(NamedTuple):
             "pinned_only": bool,
         }
         entry = cls._field_defaults | dict(entry)
-        if not all(isinstance(entry[name], kind) for name, kind in kinds.items()):
-            raise TypeError("a field has the wrong type")
+        if wrong := [name for name, kind in kinds.items() if not isinstance(entry[name], kind)]:
+            raise TypeError(f"{wrong[0]} has the wrong type")
         if not all(isinstance(text, str) for text in (*entry["steps"], *entry["versions"].values())):
             raise TypeError("a step or a version is not text")
         fields: dict[str, Any] = {name: entry[name] for name in kinds} | {"steps": tuple(entry["steps"])}
@@ -101,7 +101,7 @@ def read_file(path: Path) -> list[Winner]:
     try:
         document = json.loads(path.read_bytes())
         if document[_MARK] != FORMAT:
-            raise ValueError(f"it has format {document[_MARK]}, which a later unigemm wrote")
+            raise ValueError(f"it has format {document[_MARK]!r}, not {FORMAT}; a later unigemm may read it")
         return [Winner.from_dict(entry) for entry in document["winners"]]
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidProblem(f"{path} is not a file of tuning results ({error!r})") from error
