@@ -188,6 +188,8 @@ def _bomb(step):
         ('[{"m": 1, "n": 2,\n "k": 3,}]', "line 2 is not valid JSON"),
         ('[{"m": 1, "n": 2, "k": 1e40}]', "entry 1: k is 1e+40"),
         ('[{"m": 1, "n": 2, "k": 3, "batch": [1000000, 1000000]}]', "entry 1: batch is"),
+        ('\n[\n{"m": 1, "n": 2,\n"k": 3, "label": "], ["} ,\n\n  {"m": 1, "n": 2}\n]', "line 6, entry 2: k is None"),
+        ("---\nTests:\n- {M: 1, N: 2, K: 3}\n\n- M: 1\n  N: two\n  K: 3\n", "line 5, entry 2: "),
         ('[{"m": 1, "n": 2, "k": 3, "colour": 4}]', "colour"),
         ("[" * 100_000, "nests too deeply"),
         ("Tests:\n- M: [1\n  N: 2\n", "line 3 of source is not valid YAML"),

@@ -132,6 +132,7 @@ def test_a_folder_with_modelopts_own_file(cli):
         ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:(.*)*!"]}}, "", "may take hours"),
         ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:" + ".*" * 20 + "!"]}}, "", "may take hours"),
         ({"moe_num_experts": 64}, "", "'moe_num_experts' is not read"),
+        ({"attn_layer_period": 8, "mamba_d_state": 16}, "", "hybrid model, but 'attn_layer_period' is not read"),
     ],
 )
 def test_bad_configs(listing, changes, flags, message):

@@ -40,6 +40,13 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self.unresolved: dict[str, None] = {}
+        self.lines: dict[int, int] = {}  # where each mapping starts, by its id
+
+    def construct_object(self, node: Any, deep: bool = False) -> Any:
+        made = super().construct_object(node, deep)
+        if isinstance(made, dict):
+            self.lines[id(made)] = node.start_mark.line + 1
+        return made
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         loader: Any = self
@@ -73,8 +80,8 @@ def _texts(path: Path, seen: set[Path], workload: Workload) -> Iterator[tuple[Pa
     yield path, _DOCUMENT_MARK.sub("", _INCLUDE.sub("", text))
 
 
-def _load(path: Path, workload: Workload) -> tuple[Any, list[str]]:
-    """The file's own content, and the aliases in it that nothing defines."""
+def _load(path: Path, workload: Workload) -> tuple[Any, list[str], dict[int, int]]:
+    """The file's own content, the aliases in it that nothing defines, and its mappings' lines."""
     anchors: dict[Any, Any] = {}
     for source, text in _texts(path, set(), workload):
         try:
@@ -96,7 +103,7 @@ def _load(path: Path, workload: Workload) -> tuple[Any, list[str]]:
             raise InvalidProblem(f"{source.name} nests too deeply") from None
         except (yaml.YAMLError, ValueError) as error:
             raise InvalidProblem(f"{source.name} is not valid YAML: {printable(str(error))}") from None
-    return content, list(loader.unresolved)
+    return content, list(loader.unresolved), loader.lines
 
 
 class _Expansion:
@@ -146,7 +153,7 @@ def read_yaml(path: Path, dtype: str | None, workload: Workload) -> Iterator[Fou
     """The problems of a file. `dtype` serves where it gives no types."""
     if not path.is_file():  # its first lines have been read, and a pipe does not give them again
         raise InvalidProblem("YAML cannot be read from a pipe; save it as a file")
-    content, unresolved = _load(path, workload)
+    content, unresolved, lines = _load(path, workload)
     sections = {"tests": content} if isinstance(content, list) else _lower_keys(content)
     tests = sections.get("tests") or sections.get("layers")
     if not isinstance(tests, list):
@@ -154,7 +161,8 @@ def read_yaml(path: Path, dtype: str | None, workload: Workload) -> Iterator[Fou
     workload.note(f"the alias *{printable(name)[:60]} is not defined here, and is left out" for name in unresolved[:9])
     expansion, default = _Expansion(), dtype or "float16"
     for position, given in enumerate(tests, 1):
-        with blaming(f"entry {position}"):
+        line = f"line {lines[id(given)]}, " if isinstance(given, dict) else ""
+        with blaming(f"{line}entry {position}"):
             test = _lower_keys(given)
             if str(test.get("layertype", "gemm")).lower() != "gemm":
                 workload.note(["layers that are not GEMM are left out"])

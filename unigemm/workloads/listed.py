@@ -1,6 +1,6 @@
 """unigemm's own lists of specs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from unigemm.errors import InvalidProblem
@@ -38,12 +38,12 @@ def from_text(line: str) -> Found:
     return Found(_within_reason(spec), counts[-1] if counts else 1)
 
 
-def from_list(items: list[Any]) -> Iterator[Found]:
-    """The problems of what `unigemm workload --json` prints."""
+def from_list(items: list[Any], lines: Iterable[int]) -> Iterator[Found]:
+    """The problems of what `unigemm workload --json` prints, whose items start on these lines."""
     if len(items) > MOST_PROBLEMS:
         raise InvalidProblem(f"it lists more than {MOST_PROBLEMS:,} problems; split it")
-    for position, item in enumerate(items, 1):
-        with blaming(f"entry {position}"):
+    for position, (item, line) in enumerate(zip(items, lines, strict=False), 1):
+        with blaming(f"line {line}, entry {position}"):
             if isinstance(item, str):
                 yield from_text(item)
                 continue

@@ -24,6 +24,9 @@ _SYNONYMS = {
     "num_experts_per_tok": ("experts_per_token",),
 }
 _EXPERT_COUNT = re.compile(r"(^|_)(n|num)_\w*experts?$")
+_HYBRID = re.compile(
+    "^(mamba_|ssm_|attn_layer_|full_att(ention_interval|n_idxs)|linear_attn|hybrid_|layers_block_type)"
+)
 # A config does not say whether its MLP has a gate. These families have none.
 _UNGATED = {"bert", "distilbert", "roberta", "gpt2", "gptj", "gpt_neox", "opt", "phi", "starcoder2", "nemotron"}
 _UNGATED |= {"xlm-roberta", "gpt_bigcode"}
@@ -55,6 +58,10 @@ class Model:
         for name, value in config.items() if not self.experts else ():
             if _EXPERT_COUNT.search(name[:100]) and value not in (None, 0, 1):  # or it would pass for a dense model
                 raise InvalidProblem(f"it has experts, but {shown(name)} is not read; add n_routed_experts")
+        for name, value in config.items() if not isinstance(config.get("layer_types"), list) else ():
+            if _HYBRID.match(name) and value:  # or every block would pass for attention
+                advice = 'add layer_types, a list with "attention" for each block that has it'
+                raise InvalidProblem(f"it is a hybrid model, but {shown(name)} is not read; {advice}")
 
     def size(self, name: str, default: int | None = None) -> int:
         for key in (name, *_SYNONYMS.get(name, ())):

@@ -14,7 +14,16 @@ from unigemm.workloads.model_types import ModelTypes, section
 from unigemm.workloads.models import model_problems
 from unigemm.workloads.recipes import named_recipe
 from unigemm.workloads.suites import DEFAULT_TOKENS, SUITES, suite
-from unigemm.workloads.text import MOST_PROBLEMS, blaming, load_json, numbered_lines, opened, printable
+from unigemm.workloads.text import (
+    MOST_PROBLEMS,
+    blaming,
+    item_lines,
+    json_text,
+    numbered_lines,
+    opened,
+    parse_json,
+    printable,
+)
 from unigemm.workloads.workload import Found, Workload
 
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[\[\]{"])')
@@ -34,15 +43,15 @@ def holds_json(file: Any) -> bool:
     return bool(_JSON_START.match(file.buffer.peek(io.DEFAULT_BUFFER_SIZE)))
 
 
-def _listed_in(content: Any) -> Iterator[Found] | None:
+def _listed_in(content: Any, text: str) -> Iterator[Found] | None:
     """The problems of a JSON value, unless it is a model's config."""
     if isinstance(content, list):
-        return from_list(content)
+        return from_list(content, item_lines(text))
     if "unigemm_results" in content:
         from unigemm.benching.results import Results
 
         return (Found(row.spec, row.count, row.label) for row in Results.from_json(content).rows.values())
-    return from_list([content]) if {"m", "n", "k"} <= content.keys() else None
+    return from_list([content], [1]) if {"m", "n", "k"} <= content.keys() else None
 
 
 def _of_model(content: dict[str, Any], path: Path, choices: Choices) -> Iterator[Found]:
@@ -78,8 +87,10 @@ def read_workload(source: str | os.PathLike[str], choices: Choices = Choices()) 
     path = Path(source, "config.json") if os.path.isdir(source) else Path(source)
     with opened(path) as file, blaming(path):
         listed = None
-        if holds_json(file) and (listed := _listed_in(content := load_json(file))) is None:
-            return _gathered(_of_model(content, path, choices), Workload())
+        if holds_json(file):
+            content = parse_json(text := json_text(file))
+            if (listed := _listed_in(content, text)) is None:
+                return _gathered(_of_model(content, path, choices), Workload())
         if choices.tokens or choices.tensor_parallel != 1:
             raise InvalidProblem("it is no model's config, so its sizes are fixed; leave out --tokens and --tp")
         workload = _gathered(listed, Workload()) if listed else read_lines(file, path, choices.dtype)

@@ -20,6 +20,7 @@ _DELIMITERS = ",;\t|"
 # Three zeros after a point or a comma may be a thousand.
 _WHOLE = re.compile(r"\+?(\d{1,19}|\d{1,3}(?:[ _'\u00a0\u202f]\d{3}){1,5})(?:[.,](?!000$)0+)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"(\d)[.,]?(\d*)[eE]\+?(\d{1,2})", re.ASCII)
+_BEFORE_ITEM = re.compile(r"\s*[\[,]\s*")
 
 T = TypeVar("T")
 
@@ -62,9 +63,25 @@ def whole_text(file: TextIO, most: int, kind: str) -> str:
     return text
 
 
+def json_text(file: TextIO) -> str:
+    return whole_text(file, _LARGEST_JSON, "JSON")
+
+
 def load_json(file: TextIO, start: str = "") -> Any:
     """The JSON value in a file, of which `start` has been read already."""
-    text = start + whole_text(file, _LARGEST_JSON, "JSON")
+    return parse_json(start + json_text(file))
+
+
+def item_lines(text: str) -> Iterator[int]:
+    """The line on which each item of a valid JSON list starts."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    while gap := _BEFORE_ITEM.match(text, end):
+        line += text.count("\n", start, gap.end())
+        yield line
+        start, end = gap.end(), decoder.raw_decode(text, gap.end())[1]
+
+
+def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
