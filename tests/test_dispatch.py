@@ -236,3 +236,18 @@ def test_a_malformed_answer_harms_no_other_backend(install, answer):
     problem = GemmSpec(4, 4, 4).random()
     with pytest.warns(KernelWarning, match="passed over"):
         assert_right(problem, unigemm.run(problem))
+
+
+def test_a_kernel_that_lacked_memory_once_serves_again(install):
+    shortages = [MemoryError()]
+
+    def hungry(a, b, c):
+        if shortages:
+            raise shortages.pop()
+        return a @ b
+
+    install(plugin(hungry), "outside")
+    problem = GemmSpec(4, 4, 4).random()
+    with pytest.warns(KernelWarning, match="another kernel serves"):
+        assert_right(problem, unigemm.run(problem))
+    assert unigemm.plan(problem).backend == "outside"

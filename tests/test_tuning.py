@@ -264,3 +264,14 @@ def test_an_export_has_the_winners_that_could_not_be_saved(scripted, cache):
     with pytest.warns(KernelWarning, match="not saved"):
         unigemm.tune(SPEC, device="cpu")
     assert [winner["kernel"] for winner in json.loads(store.export())["winners"]] == ["modest"]
+
+
+def test_tuning_a_backend_again_keeps_its_win_for_neighbours(scripted, monkeypatch):
+    monkeypatch.setitem(KERNELS, "boastful", (1e5, 9.0))
+    for name in ("wrong", "lazy", "broken"):
+        monkeypatch.delitem(KERNELS, name)
+    monkeypatch.setitem(KERNELS, "modest", (1e4, 3.0))
+    assert unigemm.plan(GemmSpec(30, 24, 28).random()).backend == "reference"
+    for _ in range(2):
+        unigemm.tune(SPEC, device="cpu", backend="several")
+        assert unigemm.plan(GemmSpec(30, 24, 28).random()).kernel == "modest"

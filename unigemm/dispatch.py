@@ -68,7 +68,8 @@ class Dispatcher:
 
     def _warn(self) -> None:
         """One warning for all that a call has passed over."""
-        notices, self._notices = self._notices, []
+        notices = self._notices + [f"{why}; another kernel serves {self.form.spec}" for why in self._starved.values()]
+        self._notices = []
         if notices:
             warn("\n".join(notices))
 
@@ -77,7 +78,8 @@ class Dispatcher:
         choice = self.form.choices.get(key)
         while choice is None or not self._may_use(choice.backend, choice.kernel):
             choice = self._build()
-        self.form.choices[key] = choice
+        if not self._starved:
+            self.form.choices[key] = choice
         return choice
 
     def _may_use(self, backend: str, kernel: str) -> bool:
@@ -110,8 +112,8 @@ class Dispatcher:
     def _nothing_left(self, found: Search) -> Exception:
         place = f"{self.form.spec} on {self.form.device}"
         if self._starved:
-            self._notices.clear()
-            return next(iter(self._starved.values()))
+            starved, self._starved = self._starved, {}
+            return next(iter(starved.values()))
         if self.record.set_aside and not self.pinned:
             faults = "; ".join(f"{name}'s {kernel}: {why}" for (name, kernel), why in self.record.set_aside.items())
             self.record.set_aside.clear()  # the data may be at fault, so later problems get their own chance
@@ -185,7 +187,6 @@ class Dispatcher:
             self._most_scratch = choice.scratch_bytes // 2
         else:
             self._starved[choice.backend, choice.kernel] = error
-            self._notices.append(f"{error}; another kernel serves {self.form.spec}")
 
     def _fault(self, choice: Choice, saved: "SavedC", stream: int) -> Exception | None:
         """Checks what a kernel has written, and returns its fault if it has one."""

@@ -254,8 +254,8 @@ def hold_contest(
             kind = OutOfMemory if found.lacked_memory else Unsupported
             raise kind("; ".join([f"no kernel takes {spec} on {place}", *found.refusals]))
         # What `run` uses now takes part, so that a narrower or quicker search never leaves it slower.
-        standing = tuned_route(contest.spec, place, None, lambda *kernel: True) or search(contest.spec, place).best
-        rival = standing or found.best
+        default = search(contest.spec, place).best or found.best
+        rival = tuned_route(contest.spec, place, None, lambda *kernel: True) or default
         near = [route for route in found.routes if route.time_us <= _SLACK * found.best.time_us]
         contest.enter(itertools.chain([found.best, rival], near, *map(contest.pinned, algos)))
         if thorough:
@@ -269,9 +269,8 @@ def hold_contest(
         if (best := contest.winner(untuned, _key(rival))) is None:
             raise VerificationError(f"no candidate for {spec} is right: {contest.tried[untuned].rejected}")
     time_us, rival_us = contest.tried[best].time_us or 0.0, contest.tried[_key(rival)].time_us or math.inf
-    outside = backend not in (None, rival.backend)
-    pinned_only = outside and time_us > _CLEAR_LEAD * rival_us
-    changed = best != untuned or (outside and not pinned_only)
+    pinned_only = backend not in (None, rival.backend) and time_us > _CLEAR_LEAD * rival_us
+    changed = best != (untuned if pinned_only else _key(default))
     hardware, versions = store.hardware_of(place), store.versions_on(place)
     winner = store.Winner(contest.spec, *best, time_us, changed, hardware, versions, pinned_only)
     candidates = tuple(contest.tried[key] for key in contest.ranked())

@@ -168,7 +168,7 @@ def find(spec: GemmSpec, device: Device, backend: str | None = None) -> Winner |
         why = f"with {changed or 'other backends'}" if here else f"on {stale.hardware}"
         report_once(why, f"tuning results such as that for {stale.spec} were measured {why}, so they are ignored")
     serving = [winner for winner in fresh if (winner.backend == backend if backend else not winner.pinned_only)]
-    return min(serving, key=lambda winner: _distance(spec, winner.spec), default=None)
+    return min(serving, key=lambda winner: (_distance(spec, winner.spec), winner.pinned_only), default=None)
 
 
 def export() -> str:
