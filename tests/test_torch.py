@@ -4,6 +4,7 @@ import copy
 import importlib
 import io
 import json
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -196,3 +197,40 @@ def test_weights_from_another_library_make_a_layer(torch, dtype):
     weight = unigemm.quantize(np.random.default_rng(0).standard_normal((64, 5), "float32"), dtype, block=(32, 1))
     x = torch.eye(64)
     np.testing.assert_array_equal(unigemm.torch.Linear(weight).to(x.device)(x).cpu(), weight.dequantize())
+
+
+def test_moving_memory_to_another_process_leaves_the_weights_whole(torch):
+    model, x = network(torch).cpu().requires_grad_(False), torch.randn(3, 129).cpu()
+    want, codes = model(x), model[0].state_dict()["weight_codes"]
+    weight, pointer = model[0].weight, model[0].codes.data_ptr()
+    ForkingPickler.dumps(weight)
+    assert model[0].codes.data_ptr() == pointer
+    model[0].codes.share_memory_()
+    assert model[0].weight._stored.pointers[0] == model[0].codes.data_ptr()
+    assert torch.equal(model(x), want)
+    assert torch.equal(model[0].state_dict()["weight_codes"], codes)
+
+
+def test_swapped_buffers_and_tracers_are_obeyed_without_gradients(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    model, other, x = network(torch), network(torch), torch.randn(3, 129)
+    with torch.no_grad():
+        tensors = dict(other.named_parameters()) | dict(other.named_buffers())
+        assert torch.equal(torch.func.functional_call(model, tensors, x), other(x))
+        assert torch.equal(make_fx(model)(x)(2 * x), model(2 * x))
+
+
+def test_forward_mode_is_refused_and_autocast_is_followed(torch):
+    x = torch.randn(3, 129)
+    for function in (network(torch), lambda x: unigemm.torch.matmul(x, x.T)):
+        with pytest.raises(unigemm.Unsupported, match="forward-mode"):
+            torch.func.jvp(function, (x,), (x,))
+        with torch.autocast(x.device.type, torch.bfloat16):
+            assert function(x).dtype == torch.bfloat16
+
+
+def test_a_layer_with_hooks_is_refused(torch):
+    model = torch.nn.Sequential(torch.nn.utils.spectral_norm(torch.nn.Linear(8, 8)))
+    with pytest.raises(unigemm.InvalidProblem, match="0 has hooks"):
+        unigemm.torch.quantize_(model)

@@ -1,5 +1,6 @@
 """Quantized: an operand with scales and zero points."""
 
+import copy
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from unigemm import formats
 from unigemm.arrays import READERS, describe, library_of
 from unigemm.cache import BoundedCache
-from unigemm.device import Device
+from unigemm.device import HOST, Device
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8, INTEGERS, WIDE_FLOATS, dtype_name, is_number
 from unigemm.errors import InvalidProblem
 from unigemm.formats.records import Packed, Weights
@@ -126,7 +127,9 @@ class Quantized:
         if self._owned is None:
             return make_8bit, (self._arrays, self._block, self._factor, self._origin)
         portable = in_portable_packing(self._owned)
-        return _restore_4bit, (portable.operand, portable.arrays, self._shape, self._block, self._factor)
+        # To send a CPU tensor to another process torch moves its memory, which would leave these pointers behind.
+        arrays = copy.deepcopy(portable.arrays) if portable.device is HOST else portable.arrays
+        return _restore_4bit, (portable.operand, arrays, self._shape, self._block, self._factor)
 
     def __repr__(self) -> str:
         return f"Quantized({self.dtype}, shape={self.shape}, block={self.block}, device={self.device})"

@@ -6,13 +6,24 @@ from typing import Any
 import torch
 
 from unigemm import running
+from unigemm.errors import Unsupported
 from unigemm.spec import GemmSpec
 
+_AUTOCAST_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _ACTIVATION_GRADIENTS = {
     "relu": functools.partial(torch.ops.aten.threshold_backward, threshold=0),
     "silu": torch.ops.aten.silu_backward,
     "gelu_tanh": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
 }
+
+
+def entering(x: Any) -> Any:
+    """An operand as torch's own products would take it."""
+    if not torch.compiler.is_compiling() and torch.autograd.forward_ad._current_level >= 0:
+        raise Unsupported("forward-mode derivatives would come out as 0 here; use backward or torch.autograd.grad")
+    kind = x.device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    return x.to(torch.get_autocast_dtype(kind)) if autocast and x.dtype in _AUTOCAST_DTYPES else x
 
 
 def matmul(
@@ -26,6 +37,7 @@ def matmul(
     precision: str = "full",
 ) -> torch.Tensor:
     """`activation(alpha * a @ b + bias)`, which autograd can differentiate and `torch.compile` can trace."""
+    a, b = entering(a), entering(b)
     return _operator(a, b, bias, alpha, activation, out_dtype, precision)
 
 

@@ -8,11 +8,17 @@ import torch
 from unigemm.dtypes import FP8, dtype_name
 from unigemm.errors import InvalidProblem
 from unigemm.quantized import Quantized
-from unigemm.torch.quantized import in_torch, linear, quantized_linear, taken_apart
+from unigemm.torch.dense import entering
+from unigemm.torch.quantized import in_torch, linear, put_together, quantized_linear, taken_apart
 from unigemm.torch.saving import ENTRIES, from_entries, to_entries
 
 # The weights' own memory. As buffers, a compiled graph reads them in place.
 _BUFFERS = "codes", "scales", "zeros"
+
+
+def _tracing() -> bool:
+    """Whether something records operators, and so would miss a product that is launched directly."""
+    return bool(torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing())
 
 
 class Linear(torch.nn.Module):
@@ -38,17 +44,25 @@ class Linear(torch.nn.Module):
         self.activations = None if activations is None else dtype_name(activations, "activations", (*FP8, "int8"))
         self._weight = in_torch(weight)
         arrays, self._layout = taken_apart(self._weight)
+        self._places = [(array, 0 if array is None else array.data_ptr()) for array in arrays]
         for name, array in zip(_BUFFERS, arrays, strict=True):
             self.register_buffer(name, array, persistent=False)
 
     @property
     def weight(self) -> Quantized:
-        return self._weight
+        """The weights that the buffers hold now, which torch may have swapped or moved."""
+        return self._weight if self._in_place() else put_together([self._buffers[x] for x in _BUFFERS], self._layout)
+
+    def _in_place(self) -> bool:
+        return all(
+            self._buffers[name] is array and (array is None or array.data_ptr() == pointer)
+            for name, (array, pointer) in zip(_BUFFERS, self._places, strict=True)
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        bias = self.bias
+        x, bias = entering(x), self.bias
         learning = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-        if learning or torch.compiler.is_compiling():
+        if learning or _tracing() or not self._in_place():
             return quantized_linear(x, bias, self.codes, self.scales, self.zeros, self._layout, self.activations)
         return linear(x, self._weight, bias, self.activations)  # an operator's dispatch would double the host's time
 
@@ -57,7 +71,7 @@ class Linear(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Any:
         """Behind `to`, `cuda` and `half`. The weights move in the new device's packing, and are never cast."""
-        weight = self._weight.to(fn(self.codes.new_empty(0)).device)
+        weight = self.weight.to(fn(self.codes.new_empty(0)).device)
         self._buffers.update(dict.fromkeys(_BUFFERS))
         try:
             return super()._apply(fn, recurse)
@@ -65,14 +79,15 @@ class Linear(torch.nn.Module):
             self._adopt(weight, self.activations)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_buffers": self._buffers | dict.fromkeys(_BUFFERS)}
+        without_buffers = {"_buffers": self._buffers | dict.fromkeys(_BUFFERS), "_places": None}
+        return {**super().__getstate__(), **without_buffers, "_weight": self.weight}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._adopt(self._weight, self.activations)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination |= {prefix + name: x for name, x in to_entries(self._weight, self.activations).items()}
+        destination |= {prefix + name: x for name, x in to_entries(self.weight, self.activations).items()}
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(

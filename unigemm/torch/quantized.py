@@ -64,7 +64,8 @@ def _read(layout: str) -> tuple[Any, ...]:
     return shape, block, factor, operand, forms
 
 
-def _put_together(arrays: Sequence[Any], layout: str) -> Quantized:
+def put_together(arrays: Sequence[Any], layout: str) -> Quantized:
+    """The reverse of `taken_apart`, with no copy."""
     shape, block, factor, operand, forms = _read(layout)
     if _forms(arrays) != forms:  # packed bytes are read by the layout alone, and so perhaps beyond their end
         raise InvalidProblem(f"the weights' tensors are {_forms(arrays)}, not {forms}; pass those of one Linear")
@@ -84,14 +85,14 @@ def quantized_linear(
     activations: str | None,
 ) -> torch.Tensor:
     """`linear`, on what `taken_apart` gives."""
-    return linear(x, _put_together((codes, scales, zeros), layout), bias, activations)
+    return linear(x, put_together((codes, scales, zeros), layout), bias, activations)
 
 
 @torch.library.custom_op("unigemm::dequantize", mutates_args=())
 def _dequantize(
     codes: torch.Tensor, scales: torch.Tensor | None, zeros: torch.Tensor | None, layout: str, dtype: torch.dtype
 ) -> torch.Tensor:
-    return _put_together((codes, scales, zeros), layout).dequantize(dtype)
+    return put_together((codes, scales, zeros), layout).dequantize(dtype)
 
 
 @quantized_linear.register_fake

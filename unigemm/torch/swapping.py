@@ -12,6 +12,8 @@ from unigemm.quantization import quantize
 from unigemm.quantized import QUANTIZED_DTYPES
 from unigemm.torch.linear import Linear
 
+_ADDITIONS = "forward", "_forward_hooks", "_forward_pre_hooks"
+
 
 def _matrix(module: Any) -> Any:
     """The [k, n] weights of a plain linear layer. A subclass may compute anything, or be read by its parent."""
@@ -52,6 +54,8 @@ def quantize_(
     for path, layer in model.named_modules(remove_duplicate=False):
         matrix = _matrix(layer) if path else None
         if matrix is not None and (only(path, layer) if only else owners[id(layer.weight)] <= 1):
+            if not isinstance(layer.weight, torch.nn.Parameter) or any(map(vars(layer).get, _ADDITIONS)):
+                raise InvalidProblem(f"{path} has hooks or its own forward, which would be lost; leave it out by only=")
             if layer not in made:
                 weight = quantize(matrix, name, block=block, symmetric=symmetric)
                 made[layer] = Linear(weight, layer.bias, activations=activations).train(layer.training)
