@@ -64,7 +64,7 @@ class Linear(torch.nn.Module):
         learning = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
         if learning or _tracing() or not self._in_place():
             return quantized_linear(x, bias, self.codes, self.scales, self.zeros, self._layout, self.activations)
-        return linear(x, self._weight, bias, self.activations)  # an operator's dispatch would double the host's time
+        return linear(x, self._weight, bias, self.activations)  # spares the host an operator's dispatch
 
     def extra_repr(self) -> str:
         return f"{self._weight!r}, bias={self.bias is not None}, activations={self.activations}"

@@ -67,9 +67,9 @@ def json_text(file: TextIO) -> str:
     return whole_text(file, _LARGEST_JSON, "JSON")
 
 
-def load_json(file: TextIO, start: str = "") -> Any:
-    """The JSON value in a file, of which `start` has been read already."""
-    return parse_json(start + json_text(file))
+def load_json(file: TextIO) -> Any:
+    """The JSON value in a file."""
+    return parse_json(json_text(file))
 
 
 def item_lines(text: str) -> Iterator[int]:
