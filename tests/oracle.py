@@ -42,11 +42,25 @@ ACTIVATIONS = {
 def expected(problem):
     """The exact result, and the sum of the magnitudes that went into each element."""
     a, b = dequantized(problem.a), dequantized(problem.b)
+    c, bias = (None if addend is None else host(addend) for addend in (problem.c, problem.bias))
+    if problem.offsets is None:
+        return _expected_plain(problem, a, b, c, bias)
+    exact, size = np.zeros((2, len(a), b.shape[-1]))
+    c = None if c is None else np.broadcast_to(c, exact.shape)
+    start = 0
+    for group, end in enumerate(host(problem.offsets).astype(int)):
+        own_c, own_bias = None if c is None else c[start:end], bias if np.ndim(bias) < 2 else bias[group]
+        exact[start:end], size[start:end] = _expected_plain(problem, a[start:end], b[group], own_c, own_bias)
+        start = end
+    return exact, size
+
+
+def _expected_plain(problem, a, b, c, bias):
     x, size = problem.alpha * (a @ b), abs(problem.alpha) * (abs(a) @ abs(b))
     beta = 1 if problem.beta is None else problem.beta
-    for factor, addend in ((beta, problem.c), (1, problem.bias)):
+    for factor, addend in ((beta, c), (1, bias)):
         if addend is not None and factor:
-            x, size = x + factor * host(addend), size + abs(factor * host(addend))
+            x, size = x + factor * addend, size + abs(factor * addend)
     scale = 1 if problem.out_scale is None else problem.out_scale
     scale = scale if isinstance(scale, int | float) else host(scale).item()
     return scale * ACTIVATIONS[problem.activation](x), abs(scale) * size

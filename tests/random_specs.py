@@ -46,7 +46,7 @@ def quantization(rng, role, dtype):
     return given
 
 
-def random_spec(seed, *, negative_strides=True):
+def random_spec(seed, *, negative_strides=True, grouped=False):
     rng = random.Random(seed)
     a, b = rng.choice(FAMILIES)
     a, b = (a, b or rng.choice(FOUR_BIT)) if a else (rng.choice(OPERANDS), rng.choice([*OPERANDS, "int4"]))
@@ -55,9 +55,10 @@ def random_spec(seed, *, negative_strides=True):
     n = rng.choice([16, 64, 144, 256] if aligned else [1, 2, 7, 33, 130])
     k = rng.choice([32, 128, 256, 384] if aligned else [0, 1, 3, 31, 129, 300])
     batch = rng.choice([(), (), (), (3,), (2,), (2, 3), (1, 2)])
+    batch, groups = ((), rng.choice([1, 2, 3, 7])) if grouped else (batch, None)
 
-    def array(dtype, rows, cols, **options):
-        return layout(rng, dtype, (*batch, rows, cols), negative_strides=negative_strides, **options)
+    def array(dtype, *shape, **options):
+        return layout(rng, dtype, (*batch, *shape), negative_strides=negative_strides, **options)
 
     usual = a if a in WIDE_FLOATS else "int32" if a == b == "int8" else "bfloat16"
 
@@ -75,8 +76,10 @@ def random_spec(seed, *, negative_strides=True):
     return GemmSpec(
         *(m, n, k),
         batch=batch,
+        groups=groups,
+        offsets=groups and rng.choice(["int32", "int32", "int64", "int32:0,2@4"]),
         a=array(a, m, k),
-        b=b if b in FOUR_BIT else array(b, k, n),
+        b=b if b in FOUR_BIT else array(b, *[groups] * grouped, k, n),
         d=array(result_dtype(), m, n, writable=True),
         beta=rng.choice([1, 0.5, -3]) if "c" in epilogue else None,
         precision=rng.choice(["full"] * 5 + ["normwise", "fast"]),

@@ -111,8 +111,9 @@ def test_running_out_of_memory_blames_no_kernel(install):
 
     install(plugin(short_of_memory, workspace_bytes=1024), "outside")
     problem = GemmSpec(4, 4, 4).random()
-    assert_right(problem, unigemm.run(problem))
-    assert unigemm.explain(problem).chosen.backend == "outside"
+    with pytest.warns(KernelWarning, match="another kernel serves"):
+        assert_right(problem, unigemm.run(problem))
+    assert unigemm.explain(problem).chosen.backend == unigemm.plan(problem).backend == "outside"
     with pytest.raises(unigemm.OutOfMemory):
         unigemm.run(problem, backend="outside")
 

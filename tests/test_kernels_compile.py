@@ -76,6 +76,14 @@ def test_random_spec(hardware, seed):
     compiled(calls.epilogue_call(spec, ArraySpec.dense(spec.accumulator, spec.d.shape), hardware), hardware)
 
 
+@pytest.mark.parametrize("m", [64, 4096])
+@pytest.mark.parametrize("weights", ["b=bfloat16", "b=int4 b_block=[128,1]"])
+def test_grouped_product(hardware, weights, m):
+    spec = GemmSpec.parse(f"m={m} n=1536 k=4096 groups=16 a=bfloat16 bias=bfloat16 {weights}")
+    compiled(calls.product_call(spec, tiles.choose(spec, hardware), hardware), hardware)
+    compiled(calls.keep_group_call(spec, spec.d, 3, hardware), hardware)
+
+
 @pytest.mark.parametrize(
     ("dtype", "block", "method"),
     [

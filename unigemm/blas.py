@@ -165,6 +165,8 @@ def blas_call(spec: GemmSpec) -> BlasCall | Refusal:
         return Refusal(f"it has no product with {spec.b.dtype} weights")
     if spec.a_zero or spec.b_zero:
         return Refusal("it takes no zero points")
+    if spec.offsets:
+        return Refusal("it has no grouped product")
     if not spec.k:
         return Refusal("k is 0")
     if len(spec.batch_shape) > 1 or any(array.strides[0] < 0 for array in spec.arrays.values()):

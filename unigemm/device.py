@@ -48,8 +48,8 @@ class Hardware(NamedTuple):
 
     def ideal_us(self, spec: GemmSpec, dtype: str | None = None) -> float:
         """The time that arithmetic in `dtype`, or else memory traffic, sets as a floor for `spec`."""
-        traffic = sum(array.nbytes for array in spec.arrays.values())
-        return max(spec.flops / self.flops_per_us[dtype or self.math_dtype(spec)], traffic / self.bytes_per_us)
+        arithmetic_us = spec.flops / self.flops_per_us[dtype or self.math_dtype(spec)]
+        return max(arithmetic_us, spec.traffic_bytes / self.bytes_per_us)
 
 
 class KernelImage(NamedTuple):

@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 from unigemm.errors import BackendError, InvalidProblem, OutOfMemory, UnigemmError, Unsupported, VerificationError, warn
 from unigemm.execution import Runner, run_step
+from unigemm.groups import group_rows
 from unigemm.guards import poison_ends
 from unigemm.hookspec import Refusal, Step
+from unigemm.host_memory import fetcher
 from unigemm.layout import ArraySpec, OperandSpec, verbatim
 from unigemm.lowering.search import Search, search, step_kinds
 from unigemm.plugins import registry, transforms_for
 from unigemm.problem import GemmProblem
 from unigemm.random_problems import random_problem
-from unigemm.spec import C, D
+from unigemm.spec import OFFSETS, C, D
 from unigemm.trust import Record, algo_name, record_for
 from unigemm.tuning.lookup import tuned_route
 from unigemm.validation import Form
@@ -51,7 +53,8 @@ class Dispatcher:
         self.form, self.backend, self.algo, self.verify = form, backend, algo, verify
         self.pinned = backend is not None or algo is not None
         self._most_scratch = math.inf
-        self._starved: dict[tuple[str, str], OutOfMemory] = {}  # kernels that lacked memory in this call
+        self._starved: set[tuple[str, str]] = set()  # kernels that lacked memory in this call, with no scratch to cut
+        self._shortage: OutOfMemory | None = None  # the first in this call
         self._notices: list[str] = []
         self.allowed: Allowance = allowance(tolerances, form.spec.d.dtype)
         self.record: Record = record_for(form.spec, form.device, self.allowed)
@@ -68,8 +71,8 @@ class Dispatcher:
 
     def _warn(self) -> None:
         """One warning for all that a call has passed over."""
-        notices = self._notices + [f"{why}; another kernel serves {self.form.spec}" for why in self._starved.values()]
-        self._notices = []
+        notices, self._notices = self._notices, []
+        notices += [f"{self._shortage}; another kernel serves {self.form.spec}"] if self._shortage else []
         if notices:
             warn("\n".join(notices))
 
@@ -78,7 +81,7 @@ class Dispatcher:
         choice = self.form.choices.get(key)
         while choice is None or not self._may_use(choice.backend, choice.kernel):
             choice = self._build()
-        if not self._starved:
+        if not self._shortage:  # a shortage passes, so later calls choose afresh
             self.form.choices[key] = choice
         return choice
 
@@ -111,9 +114,9 @@ class Dispatcher:
 
     def _nothing_left(self, found: Search) -> Exception:
         place = f"{self.form.spec} on {self.form.device}"
-        if self._starved:
-            starved, self._starved = self._starved, {}
-            return next(iter(starved.values()))
+        if shortage := self._shortage:
+            self._shortage = None
+            return shortage
         if self.record.set_aside and not self.pinned:
             faults = "; ".join(f"{name}'s {kernel}: {why}" for (name, kernel), why in self.record.set_aside.items())
             self.record.set_aside.clear()  # the data may be at fault, so later problems get their own chance
@@ -156,6 +159,9 @@ class Dispatcher:
         if trusted or capturing:
             return problem._launch(choice.runner)
 
+        if form.spec.offsets:  # no kernel is to blame for bad ones, and out must not be touched
+            with form.device.current():
+                group_rows(form.spec, problem._pointers[OFFSETS], fetcher(form.device, stream))
         result, pointers = problem._result()
         saved = SavedC(form, pointers)
         while True:
@@ -186,7 +192,8 @@ class Dispatcher:
         if choice.scratch_bytes:
             self._most_scratch = choice.scratch_bytes // 2
         else:
-            self._starved[choice.backend, choice.kernel] = error
+            self._starved.add((choice.backend, choice.kernel))
+        self._shortage = self._shortage or error
 
     def _fault(self, choice: Choice, saved: "SavedC", stream: int) -> Exception | None:
         """Checks what a kernel has written, and returns its fault if it has one."""
@@ -208,9 +215,9 @@ class Dispatcher:
         form, arrays = self.form, self.form.spec.arrays.values()
         if sum(array.span[1] - array.span[0] - 2 * array.nbytes for array in arrays) > _MOST_PROBE_GAP_BYTES:
             return None
-        reversed_axes = any(stride < 0 for array in arrays for stride in array.strides)  # which torch cannot make
+        library = None if form.spec.has_reversed_axes else form.library
         try:
-            probe = random_problem(form.spec, form.device, 0, "exact", None if reversed_axes else form.library)
+            probe = random_problem(form.spec, form.device, 0, "exact", library)
             _result, pointers = probe._result()
             self._submit_poisoned(choice, pointers, stream)
         except OutOfMemory:

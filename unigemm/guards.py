@@ -14,7 +14,6 @@ from unigemm.host_memory import download, fetcher, host_view
 from unigemm.host_numbers import Array, cuts
 from unigemm.layout import FULL_ALIGNMENT, ArraySpec, round_up
 from unigemm.problem import GemmProblem
-from unigemm.spec import ROLES, D
 
 _GUARD_BYTES = 4096
 _CHUNK_BYTES = 1 << 26
@@ -48,8 +47,8 @@ def _checksum(device: Device, pointer: int, nbytes: int) -> list[int]:
 def input_checksums(problem: GemmProblem) -> dict[str, list[int]]:
     """A checksum of the memory of each input, by role."""
     checksums = {}
-    for role, array in zip(ROLES[:D], problem._held, strict=False):
-        if hasattr(array, "shape"):
+    for role, array in zip(problem.spec.roles, problem._held, strict=True):
+        if role != "d" and hasattr(array, "shape"):
             pointer, layout, device, _ = describe(array, role, DTYPES)
             checksums[role] = _checksum(device, pointer + layout.span[0], layout.span[1] - layout.span[0])
     return checksums

@@ -29,7 +29,7 @@ class Refusal(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """A kernel that takes a spec as it is. Its pointers come in the order of `unigemm.spec.ROLES`."""
+    """A kernel that takes a spec as it is. Its pointers come in the order of `spec.roles`."""
 
     kernel: str  # its name, which `algo=` pins
     time_us: float  # an estimate, launch included; `Hardware.ideal_us` gives the floor
@@ -45,7 +45,10 @@ class Step(NamedTuple):
 
 
 class Packing(NamedTuple):
-    """A plugin's own way to store 4-bit weights. Pointers: three source arrays, then three target arrays."""
+    """A plugin's own way to store 4-bit weights. Pointers: three source arrays, then three target arrays.
+
+    A stack of matrices is stored one after another, each as it would be alone.
+    """
 
     name: str
     nbytes: tuple[int, int, int]  # of its codes, scales and zero points
@@ -72,6 +75,12 @@ class Transforms(Protocol):
         """Finishes `spec` from the product of its unscaled values. No scale varies along k.
 
         Pointers: the spec's own, with `sums` in the place of `a`.
+        """
+
+    def keep_group(self, spec: GemmSpec, source: ArraySpec, group: int) -> Step:
+        """Copies one group's rows of `source` to `spec.d`. For the group after the last, it zeroes the rows left.
+
+        Pointers: source, offsets, d.
         """
 
     def extremes(self, source: ArraySpec) -> Step:
@@ -117,7 +126,7 @@ def unigemm_offers(spec: GemmSpec, device: Device, algo: str | None) -> Sequence
     """Kernels that take `spec` as it is, or why none does. Asked for each rewrite of a problem, so keep it quick.
 
     A plugin need not take `algo`, the name of the kernel that is wanted. One that has more kernels than it lists
-    offers that one, under that name.
+    offers that one, under that name. It is asked about grouped products only if it sets `TAKES_OFFSETS = True`.
     """
     raise NotImplementedError
 

@@ -17,9 +17,9 @@ Index = tuple[slice, ...]  # one slice, with a start and a stop, for each axis
 Array = NDArray[Any]
 
 
-def cuts(size: int, step: int) -> list[slice]:
-    """Slices of at most `step` that cover `size`."""
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+def cuts(size: int, step: int, first: int = 0) -> list[slice]:
+    """Slices of at most `step` that cover `size`, from `first` on."""
+    return [slice(start, min(start + step, size)) for start in range(first, size, step)]
 
 
 def batch_chunks(batch: Shape, most: int) -> Iterator[Index]:

@@ -56,8 +56,15 @@ class Registry:
     def offers(
         self, spec: GemmSpec, device: Device, backend: str | None = None, algo: str | None = None
     ) -> dict[str, list[Offer] | Refusal]:
-        """Each backend's answer, or that of `backend` alone."""
-        return self._ask("unigemm_offers", backend, _listed_offers, spec=spec, device=device, algo=algo)
+        """Each backend's answer, or that of `backend` alone. Only those that say they know of groups hear of them."""
+        ask = functools.partial(self._ask, "unigemm_offers", read=_listed_offers, spec=spec, device=device, algo=algo)
+        if not spec.offsets:
+            return ask(backend)
+        answers: dict[str, list[Offer] | Refusal] = {}
+        for name in self.backends if backend is None else [backend]:
+            knows = getattr(self.manager.get_plugin(name), "TAKES_OFFSETS", False)
+            answers |= ask(name) if knows else {name: Refusal("it has no grouped kernel")}
+        return answers
 
     def check_backend(self, backend: object) -> None:
         """Refuses a `backend=` argument that is neither None nor a backend's name."""

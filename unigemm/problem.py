@@ -6,17 +6,17 @@ from typing import Any
 from unigemm.arrays import READERS
 from unigemm.arrays.library import allocation_error
 from unigemm.cache import BoundedCache
-from unigemm.errors import InvalidProblem, Unsupported
+from unigemm.errors import InvalidProblem
 from unigemm.execution import Runner
 from unigemm.overlap import share_memory
 from unigemm.quantized import Quantized
-from unigemm.spec import BIAS, OUT_SCALE, ROLES, A, B, C, D, GemmSpec
+from unigemm.spec import BIAS, OFFSETS, OUT_SCALE, A, B, C, D, GemmSpec
 from unigemm.transfer import move
 from unigemm.validation import Form, Operands, Options, make_form
 
 FORMS: BoundedCache[Form] = BoundedCache(4096)
 
-_SLOTS = (A, B, C, BIAS, OUT_SCALE, D)  # of each of the Operands
+_SLOTS = (A, B, C, BIAS, OUT_SCALE, D, OFFSETS)  # of each of the Operands
 
 
 def _argument(name: str) -> Any:
@@ -49,13 +49,14 @@ class GemmProblem:
         offsets: Any = None,
         precision: str = "full",
     ) -> None:
-        if offsets is not None:
-            raise Unsupported("offsets is given, but grouped products are not available; run one product per group")
         # This runs for every product, so it builds plain tuples and leaves the rest to the first of each layout.
         held: list[Any] = [a, None, None, b, None, None, c, bias, out_scale, out]
         pointers = [0] * 11
+        if offsets is not None:
+            held.append(offsets)
+            pointers.append(0)
         self._held, self._pointers = held, pointers
-        self._operands: tuple[Any, ...] = a, b, c, bias, out_scale, out
+        self._operands: tuple[Any, ...] = a, b, c, bias, out_scale, out, offsets
         self._options = options = alpha, beta, activation, out_dtype, precision
         self._key: tuple[Hashable, ...] = (
             READERS[type(a)](a, held, pointers, A),
@@ -64,6 +65,7 @@ class GemmProblem:
             None if bias is None else READERS[type(bias)](bias, held, pointers, BIAS),
             None if out_scale is None else READERS[type(out_scale)](out_scale, held, pointers, OUT_SCALE),
             None if out is None else READERS[type(out)](out, held, pointers, D),
+            None if offsets is None else READERS[type(offsets)](offsets, held, pointers, OFFSETS),
             options,
         )
         self._find_form()
@@ -85,7 +87,7 @@ class GemmProblem:
         out = pointers[D]
         for slot, nearest, farthest in self._form.nearby:
             if nearest < pointers[slot] - out < farthest:
-                role = ROLES[slot]
+                role = spec.roles[slot]
                 other = getattr(spec, role)
                 same = slot == C and pointers[C] == out and other == spec.d
                 if not same and share_memory(out, spec.d, pointers[slot], other):
@@ -102,6 +104,9 @@ class GemmProblem:
                 slot = _SLOTS[position]
                 if slot < C:
                     held[slot + 1] = held[slot + 2] = None
+                elif slot == len(held):  # a plain product becomes a grouped one
+                    held.append(None)
+                    pointers.append(0)
                 operands[position] = held[slot] = operand
                 key[position] = READERS[type(operand)](operand, held, pointers, slot)
         made._operands, made._options, made._key = tuple(operands), self._options, tuple(key)
@@ -131,6 +136,10 @@ class GemmProblem:
             raise allocation_error(error, form.spec.d.nbytes, form.device, f"the result {form.shape}") from error
         return result, pointers
 
+    def _pointers_to(self, result: int) -> list[int]:
+        """The pointers for a launch that writes to `result`."""
+        return [*self._pointers[:D], result, *self._pointers[D + 1 :]]
+
     def _launch(self, runner: Runner) -> Any:
         result, pointers = self._result()
         form = self._form
@@ -141,7 +150,7 @@ class GemmProblem:
         finished = self._form.library.finish(result, self._held[A])
         return finished if self._held[D] is None else result
 
-    a, b, c, bias, out_scale, out = map(_argument, Operands._fields)
+    a, b, c, bias, out_scale, out, offsets = map(_argument, Operands._fields)
     alpha, beta, activation, out_dtype, precision = map(_argument, Options._fields)
 
     @property

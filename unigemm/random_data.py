@@ -47,6 +47,13 @@ class RandomData:
             return self._codes(dtype, count)
         return self._floats(role, dtype, count)
 
+    def offsets(self) -> Array:
+        """Skewed as experts' loads are: sizes fall as 1 / rank. Exact data also leaves some rows beyond the last."""
+        spec = self.spec
+        shares = 1 / (1 + self.rng.permutation(spec.groups))
+        rows = spec.m - spec.m // 8 * (self.init in EXACT_INITS)
+        return self.rng.multinomial(rows, shares / shares.sum()).cumsum() if spec.groups else shares
+
     def _scales(self, role: str, count: int) -> Array:
         spec, exact = self.spec, self.init in EXACT_INITS
         if self.init == "ones":

@@ -23,6 +23,12 @@ _PERIOD = 1_000_003
 _SPARSE = 1000  # an array that spans this many times its own size has zeros in its gaps
 
 
+def _without_rows(row: ArraySpec, *, by_group: bool = False) -> ArraySpec:
+    """An array of one row as callers give it: a vector, or one for each group."""
+    kept = (0, -1) if by_group else (-1,)
+    return row._replace(shape=tuple(row.shape[i] for i in kept), strides=tuple(row.strides[i] for i in kept))
+
+
 class _Maker:
     def __init__(self, data: RandomData, given: Mapping[str, Array], library: Library, device: Device) -> None:
         self.data, self.given, self.library, self.device = data, given, library, device
@@ -40,12 +46,20 @@ class _Maker:
         self.data.arrange(role, array)
         return upload(array, self.library, self.device, layout)
 
-    def operand(self, role: str, operand: OperandSpec) -> Any:
+    def offsets(self, layout: ArraySpec) -> Any:
+        ends = self.given["offsets"][0] if "offsets" in self.given else self.data.offsets()
+        vector = _without_rows(layout)
+        memory = np.zeros(vector.span[1] - vector.span[0], np.uint8)
+        array = host_view(memory.ctypes.data - vector.span[0], vector, memory)
+        array[...] = ends
+        return upload(array, self.library, self.device, vector)
+
+    def operand(self, role: str, operand: OperandSpec, *, grouped: bool = False) -> Any:
         values, four_bit = operand.values, operand.values.dtype in FOUR_BIT
         layouts = list(operand.arrays)
         if four_bit:
             shared = not any(any(array.strides[:-2]) for array in layouts if array)
-            batch = () if shared else values.distinct_shape[:-2]
+            batch = values.shape[:-2] if grouped else () if shared else values.distinct_shape[:-2]
             layouts = [array and ArraySpec.dense(array.dtype, (*batch, *array.shape[-2:])) for array in layouts]
             layouts[0] = ArraySpec.dense("int8", (*batch, *values.shape[-2:]), column_major=True)
         roles = role, f"{role}_scale", f"{role}_zero"
@@ -70,8 +84,8 @@ def random_problem(
     place = find_device(device)
     maker = _Maker(RandomData(spec, seed, init), given or {}, library.owner(place) if library else place.library, place)
     check_fits(sum(array.nbytes for array in spec.arrays.values()), place, f"a problem of {spec.m}x{spec.n}x{spec.k}")
-    a, b = maker.operand("a", spec.left), maker.operand("b", spec.right)
-    bias = spec.bias and ArraySpec(spec.bias.dtype, spec.bias.shape[-1:], spec.bias.strides[-1:], spec.bias.alignment)
+    a, b = maker.operand("a", spec.left), maker.operand("b", spec.right, grouped=bool(spec.offsets))
+    bias = spec.bias and _without_rows(spec.bias, by_group=bool(spec.offsets))
     out_scale: Any = None if spec.out_factor == 1 else spec.out_factor
     if spec.out_scale:
         out_scale = maker.array("out_scale", spec.out_scale._replace(shape=(1,), strides=(0,)))
@@ -87,5 +101,6 @@ def random_problem(
         out_scale=out_scale,
         out_dtype=spec.d.dtype,
         out=None if dense else maker.library.empty(spec.d, place, "out")[0],
+        offsets=spec.offsets and maker.offsets(spec.offsets),
         precision=spec.precision,
     )

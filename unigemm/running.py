@@ -93,12 +93,13 @@ class Plan:
         bias: Any = None,
         out_scale: Any = None,
         out: Any = None,
+        offsets: Any = None,
         stream: Any = None,
     ) -> Any:
         """Launches with any operands replaced for this call. Arrays of another layout are planned for in turn."""
         problem = self._problem
-        if not (a is b is c is bias is out_scale is out is None):
-            problem = problem._with((a, b, c, bias, out_scale, out))
+        if not (a is b is c is bias is out_scale is out is offsets is None):
+            problem = problem._with((a, b, c, bias, out_scale, out, offsets))
         if problem._form.changed(problem._held, problem._pointers):
             problem = problem._current()
         choice = problem._form.trusted.get(self._direct)

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 # Every launch gets its pointers in this order, followed by its workspace. An absent array's pointer means nothing.
 ROLES = ("a", "a_scale", "a_zero", "b", "b_scale", "b_zero", "c", "bias", "out_scale", "d")
 A, A_SCALE, A_ZERO, B, B_SCALE, B_ZERO, C, BIAS, OUT_SCALE, D, WORKSPACE = range(len(ROLES) + 1)
+# A grouped product has one more before its workspace, which is still the last.
+OFFSETS = len(ROLES)
+BY_GROUP = ("b", "b_scale", "b_zero", "bias")  # the arrays of which each group may have its own
 
 ACTIVATIONS = ("relu", "silu", "gelu_tanh")
 PRECISIONS = ("full", "normwise", "fast")
@@ -30,6 +33,7 @@ ROLE_DTYPES = {
     **dict.fromkeys(("a_scale", "b_scale", "out_scale"), SCALE_DTYPES),
     **dict.fromkeys(("a_zero", "b_zero"), ZERO_DTYPES),
     **dict.fromkeys(("c", "bias", "d"), dtypes.RESULTS),
+    "offsets": ("int32", "int64"),
 }
 
 # Below this k, a sum of int8 products cannot overflow int32.
@@ -44,6 +48,9 @@ class GemmSpec:
     Each array is given as a dtype, or as the text `dtype:stride,stride@alignment`. By default `b` is column-major,
     as a linear layer's weights are, and the others are row-major. A block without a scale implies float32 scales.
     Every array here has the batch axes and two more, with stride 0 where it is broadcast.
+
+    With `groups` it is a grouped product, and has no batch: the arrays in `BY_GROUP` have a first axis of that many,
+    and `offsets` is one row of them.
     """
 
     m: int
@@ -67,6 +74,7 @@ class GemmSpec:
     out_factor: float  # an `out_scale` that was given as a plain number
     activation: str | None
     precision: str
+    offsets: ArraySpec | None = None
 
     def __init__(
         self,
@@ -75,6 +83,8 @@ class GemmSpec:
         k: int,
         *,
         batch: int | Sequence[int] = 1,
+        groups: int | None = None,
+        offsets: object = None,
         a: object = "float32",
         a_scale: object = None,
         a_zero: object = None,
@@ -97,8 +107,11 @@ class GemmSpec:
     ) -> None:
         m, n, k = _size("m", m), _size("n", n), _size("k", k)
         axes = [_size("batch", size) for size in (batch if isinstance(batch, Sequence) else [batch] * (batch != 1))]
+        ends = _offsets(groups, offsets, axes)
+        b_axes, shared = (axes, True) if ends is None else ([ends.size], False)
         left = _operand("a", (*axes, m, k), a, a_scale, a_zero, a_block)
-        right = _operand("b", (*axes, k, n), left.values.dtype if b is None else b, b_scale, b_zero, b_block)
+        b = left.values.dtype if b is None else b
+        right = _operand("b", (*b_axes, k, n), b, b_scale, b_zero, b_block, shared=shared)
         if dtypes.is_number(out_scale):
             out_factor, out_scale = out_factor * finite_number("out_scale", out_scale), None
         beta = finite_number("beta", int(c is not None) if beta is None else beta)
@@ -122,7 +135,7 @@ class GemmSpec:
             b_block=right.block,
             packing=packing,
             c=added if beta else None,
-            bias=None if bias is None else _array("bias", bias, (*axes, 1, n)),
+            bias=None if bias is None else _array("bias", bias, (*b_axes, 1, n), shared=shared),
             out_scale=None if out_scale is None else _array("out_scale", out_scale, (*axes, 1, 1)),
             d=_array("d", out_dtype if d is None else d, (*axes, m, n)),
             alpha=alpha,
@@ -130,6 +143,7 @@ class GemmSpec:
             out_factor=out_factor,
             activation=activation,
             precision=precision,
+            offsets=ends,
         )
         self._check_epilogue()
 
@@ -137,7 +151,7 @@ class GemmSpec:
         if self.out_scale and self.out_factor != 1:
             raise InvalidProblem(f"out_scale is both an array and the number {self.out_factor}; give only one")
         for name, array in (("bias", self.bias), ("out_scale", self.out_scale)):
-            if array and any(array.strides[:-2]):
+            if array and any(array.strides[: len(self.batch_shape)]):
                 raise InvalidProblem(f"{name} has strides {array.strides}, but one serves a whole batch; start with 0")
         held = DTYPES[self.epilogue_dtype]
         for name, factor in (("alpha", self.alpha), ("beta", self.beta), ("out_scale", self.out_factor)):
@@ -160,6 +174,22 @@ class GemmSpec:
         return math.prod(self.batch_shape)
 
     @property
+    def groups(self) -> int:
+        """How many a grouped product has, and otherwise 0."""
+        return self.offsets.size if self.offsets else 0
+
+    @property
+    def traffic_bytes(self) -> int:
+        """What reading each input once and writing the result moves. No more groups are read than there are rows."""
+        used = min(1.0, self.m / self.groups) if self.groups else 1
+        return sum(int(array.nbytes * (used if role in BY_GROUP else 1)) for role, array in self.arrays.items())
+
+    @property
+    def has_reversed_axes(self) -> bool:
+        """Whether some stride is negative, as that of a torch tensor never is."""
+        return any(stride < 0 for array in self.arrays.values() for stride in array.strides)
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
@@ -168,9 +198,14 @@ class GemmSpec:
         return self.d.dtype
 
     @property
+    def roles(self) -> tuple[str, ...]:
+        """What each of a launch's pointers leads to, before that of its workspace."""
+        return (*ROLES, "offsets") if self.offsets else ROLES
+
+    @property
     def arrays(self) -> dict[str, ArraySpec]:
         """The arrays that are present, by role."""
-        return {role: array for role in ROLES if (array := self.__dict__[role]) is not None}
+        return {role: array for role in self.roles if (array := self.__dict__[role]) is not None}
 
     @property
     def left(self) -> OperandSpec:
@@ -216,9 +251,10 @@ class GemmSpec:
         entries: dict[str, Any] = {"m": self.m, "n": self.n, "k": self.k}
         if self.batch_shape:
             entries["batch"] = self.batch if len(self.batch_shape) == 1 and self.batch != 1 else list(self.batch_shape)
+        entries |= {"groups": self.groups} if self.offsets else {}
         for role, array in self.arrays.items():
             text = array.dtype
-            if array.strides != _default_layout(role, array.dtype, array.shape, self.b.dtype).strides:
+            if array.strides != _default_layout(role, array.dtype, array.shape, self.b.dtype, not self.offsets).strides:
                 text += ":" + ",".join(map(str, array.strides))
             entries[role] = text + (f"@{array.alignment}" if array.alignment < FULL_ALIGNMENT else "")
         entries |= {name: list(block) for name in ("a_block", "b_block") if (block := self.__dict__[name]) != WHOLE}
@@ -293,21 +329,32 @@ def _check_choices(activation: object, precision: object) -> None:
         raise InvalidProblem(f"precision is {precision!r}; use one of {', '.join(PRECISIONS)}")
 
 
-def _default_layout(role: str, dtype: str, shape: Shape, weights: str) -> ArraySpec:
-    """How an array lies unless told. One bias, one output scale and one set of 4-bit `weights` serve a whole batch."""
+def _offsets(groups: object, given: object, batch: Sequence[int]) -> ArraySpec | None:
+    if groups is None:
+        if given is not None:
+            raise InvalidProblem(f"offsets is {given!r}, but groups is missing; say how many there are")
+        return None
+    if batch:
+        raise InvalidProblem(f"groups is {groups!r} and batch is {batch}; a grouped product has no batch")
+    return _array("offsets", "int32" if given is None else given, (1, _size("groups", groups)))
+
+
+def _default_layout(role: str, dtype: str, shape: Shape, weights: str, shared: bool) -> ArraySpec:
+    """How an array lies unless told. If `shared`, one bias, output scale or set of 4-bit `weights` serves a batch."""
+    distinct = shape[-2:] if shared else shape
     if dtype in FOUR_BIT:
-        return ArraySpec.packed(dtype, shape[-2:]).broadcast_to(shape)
+        return ArraySpec.packed(dtype, distinct).broadcast_to(shape)
     if role in ("bias", "out_scale") or (role in ("b_scale", "b_zero") and weights in FOUR_BIT):
-        return ArraySpec.dense(dtype, shape[-2:]).broadcast_to(shape)
+        return ArraySpec.dense(dtype, distinct).broadcast_to(shape)
     return ArraySpec.dense(dtype, shape, column_major=role == "b")
 
 
-def _array(role: str, given: object, shape: Shape, weights: str = "") -> ArraySpec:
+def _array(role: str, given: object, shape: Shape, weights: str = "", *, shared: bool = True) -> ArraySpec:
     if isinstance(given, ArraySpec):
         return given
     match = _ARRAY_TEXT.fullmatch(given) if isinstance(given, str) else None
     dtype = dtype_name(match["dtype"] if match else given, role, ROLE_DTYPES[role])
-    array = _default_layout(role, dtype, shape, dtype if role == "b" else weights)
+    array = _default_layout(role, dtype, shape, dtype if role == "b" else weights, shared)
     if match and match["strides"]:
         strides = [int(stride) for stride in match["strides"].split(",")]
         if len(strides) != len(shape):
@@ -319,12 +366,14 @@ def _array(role: str, given: object, shape: Shape, weights: str = "") -> ArraySp
     return array._replace(alignment=int(match["alignment"])) if match and match["alignment"] else array
 
 
-def _operand(name: str, shape: Shape, values: object, scale: object, zero: object, block: object) -> OperandSpec:
-    array = _array(name, values, shape)
+def _operand(
+    name: str, shape: Shape, values: object, scale: object, zero: object, block: object, *, shared: bool = True
+) -> OperandSpec:
+    array = _array(name, values, shape, shared=shared)
     extents = WHOLE if block is None else simplest_block(checked_block(f"{name}_block", block), shape)
     if block is not None and scale is None and zero is None:
         scale = "float32"
     grid = grid_shape(shape, extents)
-    scales = None if scale is None else _array(f"{name}_scale", scale, grid, array.dtype)
-    zeros = None if zero is None else _array(f"{name}_zero", zero, grid, array.dtype)
+    scales = None if scale is None else _array(f"{name}_scale", scale, grid, array.dtype, shared=shared)
+    zeros = None if zero is None else _array(f"{name}_zero", zero, grid, array.dtype, shared=shared)
     return OperandSpec(array, scales, zeros, extents)

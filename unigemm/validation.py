@@ -13,7 +13,7 @@ from unigemm.errors import InvalidProblem
 from unigemm.layout import ArraySpec, OperandSpec, Shape, broadcasts
 from unigemm.overlap import overlaps_itself
 from unigemm.quantized import Quantized
-from unigemm.spec import BIAS, OUT_SCALE, ROLE_DTYPES, ROLES, A, B, C, D, GemmSpec, finite_number
+from unigemm.spec import BIAS, OFFSETS, OUT_SCALE, ROLE_DTYPES, A, B, C, D, GemmSpec, finite_number
 
 if TYPE_CHECKING:
     from unigemm.dispatch import Choice
@@ -28,6 +28,7 @@ class Operands(NamedTuple):
     bias: Any
     out_scale: Any
     out: Any
+    offsets: Any = None
 
 
 class Options(NamedTuple):
@@ -52,7 +53,7 @@ class Form:
         self.stream: Callable[[], int] = library.stream_reader(device)
         # For each input, the distances from `out`'s pointer to its own at which the two may overlap.
         low, high = spec.d.span
-        spans = [(ROLES.index(role), array.span) for role, array in spec.arrays.items() if role != "d" and array.size]
+        spans = [(spec.roles.index(role), x.span) for role, x in spec.arrays.items() if role != "d" and x.size]
         self.nearby = [(slot, low - end, high - start) for slot, (start, end) in spans if high > low]
         self.choices: dict[tuple[Any, ...], Choice] = {}
         self.trusted: dict[tuple[Any, ...] | None, Choice] = {}  # those of the choices that need no more checks
@@ -92,8 +93,8 @@ class _Places:
 
 
 def make_form(operands: Operands, options: Options, held: Sequence[Any]) -> Form:
-    """Validates a problem. `held` has its arrays in the order of `ROLES`."""
-    for name in ("c", "bias", "out_scale", "out"):
+    """Validates a problem. `held` has its arrays in the order of their pointers."""
+    for name in ("c", "bias", "out_scale", "out", "offsets"):
         if isinstance(getattr(operands, name), Quantized):
             raise InvalidProblem(f"{name} is Quantized, which only a and b may be; pass {name}.dequantize()")
     places = _Places(held)
@@ -107,12 +108,12 @@ def make_form(operands: Operands, options: Options, held: Sequence[Any]) -> Form
     if right.values.shape[-2] != k:
         hint = "pass b.T if it is stored as [n, k]" if b_shape[-1] == k else "they must be equal"
         raise InvalidProblem(f"a {a_shape} has k={k}, but b {b_shape} has k={right.values.shape[-2]}; {hint}")
-    try:
-        batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
-    except ValueError:
-        raise InvalidProblem(
-            f"the batch axes of a {a_shape} and b {b_shape} do not broadcast; make each pair equal, or one of them 1"
-        ) from None
+    offsets = None
+    if operands.offsets is None:
+        batch = b_batch = _batch_shape(a_shape, b_shape)
+    else:
+        offsets = _checked_offsets(places.array("offsets", OFFSETS, ROLE_DTYPES["offsets"]), a_shape, b_shape)
+        batch, b_batch = (), b_shape[:1]
     shape = (*batch, *[m] * (len(a_shape) > 1), *[n] * (len(b_shape) > 1))
 
     def as_result(array: ArraySpec) -> ArraySpec:
@@ -128,9 +129,11 @@ def make_form(operands: Operands, options: Options, held: Sequence[Any]) -> Form
         c = as_result(c.broadcast_to(shape))
     if operands.bias is not None:
         bias = places.array("bias", BIAS, RESULTS)
-        if bias.shape != (n,):
-            raise InvalidProblem(f"bias has shape {bias.shape}; give it the shape ({n},), or pass it as c")
-        bias = bias.broadcast_to((*batch, 1, n))
+        shapes = [(n,), (*b_batch, n)] if offsets else [(n,)]
+        if bias.shape not in shapes:
+            wanted = " or ".join(map(str, shapes))
+            raise InvalidProblem(f"bias has shape {bias.shape}; give it the shape {wanted}, or pass it as c")
+        bias = bias.with_axis(-2).broadcast_to((*b_batch, 1, n))
     if operands.out_scale is not None and not is_number(operands.out_scale):
         out_scale = places.array("out_scale", OUT_SCALE, ROLE_DTYPES["out_scale"])
         if out_scale.size != 1:
@@ -144,11 +147,13 @@ def make_form(operands: Operands, options: Options, held: Sequence[Any]) -> Form
     else:
         d = as_result(_checked_out(places.array("out", D, RESULTS), shape, dtype))
 
-    left, right = left.broadcast_to(batch), right.broadcast_to(batch)
+    left, right = left.broadcast_to(batch), right.broadcast_to(b_batch)
     factors = [operand._factor for operand in operands[:2] if isinstance(operand, Quantized)]
     spec = GemmSpec(
         *(m, n, k),
         batch=batch,
+        groups=offsets.size if offsets else None,
+        offsets=offsets,
         a=left.values,
         a_scale=left.scale,
         a_zero=left.zero,
@@ -168,6 +173,28 @@ def make_form(operands: Operands, options: Options, held: Sequence[Any]) -> Form
         precision=options.precision,
     )
     return Form(spec, shape, places.devices["a"], held)
+
+
+def _batch_shape(a_shape: Shape, b_shape: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
+    except ValueError:
+        raise InvalidProblem(
+            f"the batch axes of a {a_shape} and b {b_shape} do not broadcast; make each pair equal, or one of them 1"
+        ) from None
+
+
+def _checked_offsets(offsets: ArraySpec, a_shape: Shape, b_shape: Shape) -> ArraySpec:
+    if len(a_shape) != 2 or len(b_shape) != 3:
+        raise InvalidProblem(
+            f"offsets is given, but a has shape {a_shape} and b {b_shape}; pass a as [m, k] and b as [groups, k, n]"
+        )
+    if offsets.shape != b_shape[:1]:
+        raise InvalidProblem(
+            f"offsets has shape {offsets.shape}, but b has {b_shape[0]} groups; give the row at which each one ends, "
+            f"with no leading 0"
+        )
+    return offsets.with_axis(-2)
 
 
 def _watch(held: Sequence[Any], owned: Collection[int]) -> Watch:

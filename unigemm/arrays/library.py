@@ -37,7 +37,8 @@ class Library(abc.ABC):
         This runs for every new problem, so libraries override it with something quicker. It may replace
         `held[slot]`, which keeps the memory alive.
         """
-        pointers[slot], *rest = self.describe(array, ROLES[slot] if len(held) >= len(ROLES) else "an operand")
+        name = (*ROLES, "offsets")[slot] if len(held) >= len(ROLES) else "an operand"
+        pointers[slot], *rest = self.describe(array, name)
         return type(array), *rest
 
     def watch(self, arrays: Mapping[int, Any]) -> Watch | None:

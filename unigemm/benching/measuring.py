@@ -104,8 +104,7 @@ def _verified(backend: str, problems: Sequence[GemmProblem], check_all: bool) ->
 
 def measure(method: Method, spec: GemmSpec, device: Device) -> Row:
     """One problem on every backend. They get the same operands, and are timed in turns."""
-    reversed_axes = any(stride < 0 for array in spec.arrays.values() for stride in array.strides)
-    library = torch_library(device) if TORCH in method.backends and not reversed_axes else None
+    library = torch_library(device) if TORCH in method.backends and not spec.has_reversed_axes else None
     with warnings.catch_warnings(action="ignore", category=KernelWarning):  # the measurements say it
         try:
             problems = cold_problems(spec, device, library)

@@ -58,6 +58,8 @@ def _product(torch: Any, problem: GemmProblem) -> tuple[str, Call]:
     if spec.a_zero or spec.b_zero or spec.out_scale or spec.out_factor != 1:
         raise Unsupported("it has no one call with zero points or a scale for the result")
     unscaled = not (spec.a_scale or spec.b_scale)
+    if spec.offsets:
+        raise Unsupported("its grouped product cannot write to a given array")
     if a == b == d and a in WIDE_FLOATS and unscaled:
         return _dense(torch, problem)
     if not (spec.c or spec.batch_shape) and spec.alpha == 1:

@@ -34,6 +34,7 @@ class ProblemFlags:
     n: Annotated[int | None, _flag("-n", "--n", help="Columns of b and of the result.")] = None
     k: Annotated[int | None, _flag("-k", "--k", help="The length of each sum.")] = None
     batch: Annotated[int | None, _flag(help="The number of products.")] = None
+    groups: Annotated[int | None, _flag(help="Makes it a grouped product, with this many matrices in b.")] = None
     dtype: Annotated[str | None, _flag(help="The dtype of both operands.")] = None
     a_dtype: Annotated[str | None, _flag(help="The dtype of a.")] = None
     b_dtype: Annotated[str | None, _flag(help="The dtype of b.")] = None
@@ -74,7 +75,7 @@ class ProblemFlags:
         entries: dict[str, Any] = DEFAULT_SIZES | (DEFAULT_TYPES if a is b is None else {})
         if a or b:
             entries |= {"a": a or (DEFAULT_TYPES["a"] if b in FOUR_BIT else b), "b": b or a}
-        direct = ("m", "n", "k", "batch", "out_dtype", "alpha", "activation", "precision")
+        direct = ("m", "n", "k", "batch", "groups", "out_dtype", "alpha", "activation", "precision")
         entries |= {name: getattr(self, name) for name in direct if name in self.given}
         entries |= {f"{role}_block": self.block(role) for role in "ab"}
         added = {"c": bool(self.beta), "bias": self.bias}

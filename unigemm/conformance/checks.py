@@ -68,7 +68,7 @@ def _wrong_values(case: Case, problem: GemmProblem, out: Any, pointer: int) -> s
         expected = np.broadcast_to(want, got.shape)[at]
         return f"d[{', '.join(map(str, at))}] is {float(got[at]):.9g}, not {float(expected):.9g}"
     allowed = EXACTLY if case.data in EXACT_INITS else allowance(None, spec.d.dtype)
-    found = check(problem._form, spec, [*problem._pointers[:D], pointer], allowed, sampled=spec.d.size > _MOST_COMPARED)
+    found = check(problem._form, spec, problem._pointers_to(pointer), allowed, sampled=spec.d.size > _MOST_COMPARED)
     # Unusual data may leave a correct result suspect, but normal data may not.
     return None if found.ok or (found.verdict == "suspect" and case.data != "normal") else str(found)
 

@@ -90,6 +90,8 @@ def widen(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
 def defer_epilogue(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
     """Has the kernel write plain sums. A later step finishes them, and may apply the scales too."""
     spec = lowered.spec
+    if spec.offsets:
+        return
     sums = ArraySpec.dense(spec.accumulator, spec.d.shape, pad=FULL_ALIGNMENT)
     plain = {"alpha": 1.0, "beta": 0.0, "out_factor": 1.0} | dict.fromkeys(("c", "bias", "out_scale", "activation"))
     unscaled = {"a_scale": None, "b_scale": None}
@@ -123,7 +125,7 @@ def _tidied(lowered: Lowered, *, along_k: bool) -> Lowered:
     copies = {}
     for role, (matrix, column_major) in wanted.items():
         if array := getattr(spec, role):
-            shape = (*spec.batch_shape, *matrix)
+            shape = (*array.shape[:-2], *matrix)
             dtype = spec.d.dtype if role in ("c", "bias") and holds(spec.d.dtype, array.dtype) else array.dtype
             if dtype != array.dtype or not _is_tidy(array, shape, column_major):
                 copies[role] = _scratch(dtype, shape, [array], column_major=column_major)
@@ -138,6 +140,8 @@ def _tidied(lowered: Lowered, *, along_k: bool) -> Lowered:
 def tidy(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
     """Copies what is strided, broadcast or unaligned, and pads sizes to whole vectors."""
     spec = lowered.spec
+    if spec.offsets and spec.offsets != (offsets := ArraySpec.dense("int32", spec.offsets.shape)):
+        yield (lowered := lowered.change({"offsets": offsets}))
     if spec.b.dtype in FOUR_BIT:
         copies = {} if _is_tidy(spec.a, spec.a.shape, False) else {"a": _scratch(spec.a.dtype, spec.a.shape, [spec.a])}
         yield lowered.change(copies)
@@ -154,7 +158,7 @@ def tidy(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
 def lay_out_scales(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
     """Copies fp8 scales into the form that vendor libraries read."""
     spec = lowered.spec
-    layouts = blas.scale_layouts(spec)
+    layouts = None if spec.offsets else blas.scale_layouts(spec)
     if layouts:
         for role, (wanted, _), given in zip("ab", layouts, (spec.left, spec.right), strict=True):
             if wanted.scale and not blas.same_scales(wanted, given):

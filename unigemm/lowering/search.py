@@ -1,5 +1,6 @@
 """Finds the quickest way to run a spec: a kernel, and the rewrites that it needs."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from unigemm.device import Device
 from unigemm.hookspec import Offer, Refusal, Step
+from unigemm.lowering import by_group
 from unigemm.lowering.batches import fold_batch, merge_batch_axes
 from unigemm.lowering.rewrites import REWRITES, Lowered
 from unigemm.lowering.stages import Stages
@@ -26,22 +28,25 @@ class Route(NamedTuple):
     spec: GemmSpec  # that the kernel gets
     stages: Stages
     folded: bool
+    grouped: GemmSpec | None = None  # the product for each of whose groups all this is launched
 
     @property
     def time_us(self) -> float:
-        return self.offer.time_us + self.stages.time_us
+        once_us = self.offer.time_us + self.stages.time_us
+        return by_group.total_us(self.grouped, once_us, self.stages.device) if self.grouped else once_us
 
     @property
     def steps(self) -> tuple[str, ...]:
         """The rewrites, in the order that they run."""
         transforms = (stage.description for stage in (*self.stages.before, *self.stages.after))
-        return *["fold the batch into m"] * self.folded, *transforms
+        return *["fold the batch into m"] * self.folded, *[by_group.STEP] * bool(self.grouped), *transforms
 
     def build(self, device: Device) -> Step:
         """Compiles and loads all that it launches."""
         with device.current():
             kernel = Step(self.offer.build(), self.offer.workspace_bytes)
-            return self.stages.assemble(kernel, lambda: transforms_for(device))
+            step = self.stages.assemble(kernel, lambda: transforms_for(device))
+            return by_group.assemble(self.grouped, step, device) if self.grouped else step
 
 
 def step_kinds(steps: Sequence[str]) -> tuple[str, ...]:
@@ -82,11 +87,32 @@ def search(
     `algo` asks for one kernel, and `steps` for one set of `step_kinds`. Rewrites are tried in the order of their
     floors, and only while a floor is below `slack` times the best estimate.
     """
+    find = functools.partial(_search, device, backend, allowed, algo, steps, most_scratch, slack)
+    found = find(spec, None)
+    if spec.offsets and not found.routes and not isinstance(registry().transforms(device), Refusal):
+        plain = find(by_group.plain_spec(spec), spec)
+        answers = found.answers if plain.routes else plain.answers
+        return Search(plain.routes, answers, found.lacked_memory or plain.lacked_memory)
+    return found
+
+
+def _search(
+    device: Device,
+    backend: str | None,
+    allowed: Callable[[str, str], bool] | None,
+    algo: str | None,
+    steps: tuple[str, ...] | None,
+    most_scratch: float,
+    slack: float,
+    spec: GemmSpec,
+    grouped: GemmSpec | None,
+) -> Search:
     source = merged = merge_batch_axes(spec)
     while (folded := fold_batch(source)) is not source:
         source = folded
     plugins, hardware = registry(), device.hardware
     room = max(0, min(most_scratch, hardware.memory_bytes - sum(array.nbytes for array in spec.arrays.values())))
+    room -= spec.d.nbytes if grouped else 0
     routes: list[Route] = []
     best_us, first_answers, lacked_memory = math.inf, None, False
     order, root = itertools.count(), Lowered(source)
@@ -99,13 +125,13 @@ def search(
             first_answers = answers if first_answers is None else first_answers
             for name, offers in sorted(answers.items()):
                 for offer in () if isinstance(offers, Refusal) else offers:
-                    route = Route(name, offer, asked, stages, source is not merged)
+                    route = Route(name, offer, asked, stages, source is not merged, grouped)
                     wanted = algo in (None, offer.kernel) and (steps is None or steps == step_kinds(route.steps))
                     if offer.workspace_bytes + sum(stages.scratch.values()) > room:
                         lacked_memory = True
                     elif wanted and (not allowed or allowed(name, offer.kernel)):
                         routes.append(route)
-                        best_us = min(best_us, route.time_us)
+                        best_us = min(best_us, offer.time_us + stages.time_us)
             # One more transform cannot pay if the best is already this close to the floor.
             settled = slack * best_us <= stages.time_us + hardware.ideal_us(lowered.spec) + 3 * _LEAST_LAUNCH_US
             if settled or isinstance(plugins.transforms(device), Refusal):

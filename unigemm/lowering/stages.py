@@ -10,10 +10,10 @@ from unigemm.execution import chain
 from unigemm.hookspec import Step, Transforms
 from unigemm.layout import PORTABLE, WHOLE, ArraySpec, OperandSpec, round_up, verbatim
 from unigemm.lowering.rewrites import HALVED, Lowered
-from unigemm.spec import ROLES, WORKSPACE, GemmSpec
+from unigemm.spec import ROLES, GemmSpec
 from unigemm.storage import packing_of
 
-_SCRATCH_ALIGNMENT = 256  # what vendor libraries ask of a workspace
+SCRATCH_ALIGNMENT = 256  # what vendor libraries ask of a workspace
 _LAUNCH_US = 2.5
 _COPY_EFFICIENCY = 0.7  # of the device's bandwidth
 
@@ -25,6 +25,11 @@ class Stage(NamedTuple):
     traffic_bytes: int
     buffers: Sequence[str]  # its pointers: roles of the problem, or names of scratch buffers
     build: Callable[[Transforms], Step]
+
+
+def transform_us(traffic_bytes: int, device: Device) -> float:
+    """An estimate for one transform."""
+    return _LAUNCH_US + traffic_bytes / (device.hardware.bytes_per_us * _COPY_EFFICIENCY)
 
 
 def _cut(array: ArraySpec, target: ArraySpec) -> ArraySpec:
@@ -43,8 +48,8 @@ class Stages:
         self.before: list[Stage] = []
         self.after: list[Stage] = []
         self.scratch: dict[str, int] = {}
-        self._source, self._lowered, self._device = source, lowered, device
-        self._inputs = {role: role for role in ROLES}
+        self._source, self._lowered, self.device = source, lowered, device
+        self._inputs = {role: role for role in source.roles}
         if source.packing not in (PORTABLE, lowered.spec.packing):
             self._unpack()
         targets = {role: array for role, array in lowered.spec.arrays.items() if role in lowered.copied}
@@ -56,13 +61,12 @@ class Stages:
                 self._spread(role, _cut(target, target))
             else:
                 self._convert(role, _cut(target, target))
-        self.kernel_buffers = [f"new {role}" if role in targets else self._inputs[role] for role in ROLES]
+        self.kernel_buffers = [f"new {role}" if role in targets else self._inputs[role] for role in source.roles]
 
     @functools.cached_property
     def time_us(self) -> float:
         """An estimate for all the transforms."""
-        rate = self._device.hardware.bytes_per_us * _COPY_EFFICIENCY
-        return sum(_LAUNCH_US + stage.traffic_bytes / rate for stage in (*self.before, *self.after))
+        return sum(transform_us(stage.traffic_bytes, self.device) for stage in (*self.before, *self.after))
 
     def _unpack(self) -> None:
         weights, roles = self._source.right, ["b", "b_scale", "b_zero"]
@@ -70,7 +74,7 @@ class Stages:
             self._inputs[role] = f"portable {role}"
             self.scratch[self._inputs[role]] = array.span[1] if array else 0
         buffers = roles + [self._inputs[role] for role in roles]
-        unpack = packing_of(weights, self._device).unpack
+        unpack = packing_of(weights, self.device).unpack
         self.before.append(Stage("repack b", 2 * weights.values.nbytes, buffers, lambda transforms: unpack()))
 
     def _convert(self, role: str, target: ArraySpec) -> None:
@@ -119,12 +123,12 @@ class Stages:
         """One launch for it all, whose workspace holds every scratch buffer."""
         if not (self.before or self.after):
             return kernel
-        places = {role: (slot, 0) for slot, role in enumerate(ROLES)}
-        used = 0
+        places = {role: (slot, 0) for slot, role in enumerate(self._source.roles)}
+        workspace, used = len(places), 0
         for name, nbytes in self.scratch.items():
-            places[name] = WORKSPACE, used
-            used += round_up(nbytes, _SCRATCH_ALIGNMENT)
+            places[name] = workspace, used
+            used += round_up(nbytes, SCRATCH_ALIGNMENT)
         steps = [(stage.build(transforms()), stage.buffers) for stage in (*self.before, *self.after)]
         steps.insert(len(self.before), (kernel, self.kernel_buffers))
-        calls = [(step.launch, [*(places[name] for name in buffers), (WORKSPACE, used)]) for step, buffers in steps]
+        calls = [(step.launch, [*(places[name] for name in buffers), (workspace, used)]) for step, buffers in steps]
         return Step(chain(calls), used + max(step.workspace_bytes for step, _ in steps))

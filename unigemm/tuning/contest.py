@@ -18,7 +18,7 @@ from unigemm.lowering.search import Route, search
 from unigemm.plugins import find_device, registry
 from unigemm.problem import GemmProblem
 from unigemm.random_problems import random_problem
-from unigemm.spec import WORKSPACE, D, GemmSpec
+from unigemm.spec import GemmSpec
 from unigemm.timing import Timing, cold_problems, time_in_turns
 from unigemm.trust import algo_name, forget_choices
 from unigemm.tuning import store
@@ -89,8 +89,7 @@ class _Contest:
 
     def __init__(self, spec: GemmSpec, device: Device, library: Library, backend: str | None) -> None:
         self.backend = backend
-        reversed_axes = any(stride < 0 for array in spec.arrays.values() for stride in array.strides)
-        self.device, self.library = device, device.library if reversed_axes else library.owner(device)
+        self.device, self.library = device, device.library if spec.has_reversed_axes else library.owner(device)
         self.cold = cold_problems(spec, device, self.library)
         self.probe = random_problem(spec, device, 0, "exact", self.library)
         self.spec = self.probe.spec  # with 4-bit weights in the device's packing
@@ -100,7 +99,7 @@ class _Contest:
 
     def _fault(self, name: str, step: Step, *, sampled: bool = True) -> str | None:
         self.guarded.poison()
-        pointers = [*self.probe._pointers[:D], self.guarded.pointer, 0]
+        pointers = self.probe._pointers_to(self.guarded.pointer)
         with self.library.using(0, self.device):
             Runner(name, step, self.library, self.device).submit(pointers, 0)
             found = check(self.probe._form, self.spec, pointers, allowance(None, self.spec.d.dtype), sampled=sampled)
@@ -157,7 +156,7 @@ class _Contest:
         def launch(step: Step, pointers: Sequence[int]) -> None:
             step.launch(pointers, stream())
 
-        arguments = [[*problem._pointers[:WORKSPACE], workspace] for problem in self.cold]
+        arguments = [[*problem._pointers[:-1], workspace] for problem in self.cold]
         rivals = {key: [functools.partial(launch, self.steps[key], x) for x in arguments] for key in keys}
         try:
             timings = time_in_turns(rivals, self.device, self.library, rounds)
@@ -254,7 +253,7 @@ def hold_contest(
             kind = OutOfMemory if found.lacked_memory else Unsupported
             raise kind("; ".join([f"no kernel takes {spec} on {place}", *found.refusals]))
         # What `run` uses now takes part, so that a narrower or quicker search never leaves it slower.
-        default = search(contest.spec, place).best or found.best
+        default = (backend and search(contest.spec, place).best) or found.best
         rival = tuned_route(contest.spec, place, None, lambda *kernel: True) or default
         near = [route for route in found.routes if route.time_us <= _SLACK * found.best.time_us]
         contest.enter(itertools.chain([found.best, rival], near, *map(contest.pinned, algos)))

@@ -1,6 +1,6 @@
 """Verifies results where they lie."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,17 @@ from unigemm.arrays.numpy_library import is_plain, plain_copy
 from unigemm.device import HOST
 from unigemm.dtypes import RESULTS
 from unigemm.errors import InvalidProblem
+from unigemm.groups import group_pointers, group_rows, group_steps, no_group, one_group
 from unigemm.host_memory import fetcher
 from unigemm.layout import ArraySpec
 from unigemm.problem import GemmProblem
-from unigemm.spec import B, C, D, GemmSpec
+from unigemm.spec import OFFSETS, B, C, D, GemmSpec
 from unigemm.storage import Stored, in_portable_packing
 from unigemm.transfer import destination, idle_stream, to_numpy, upload
 from unigemm.validation import Form
 from unigemm.verification.compare import compare
 from unigemm.verification.report import Verification
-from unigemm.verification.tiles import Reader, all_tiles, sampled_tiles
+from unigemm.verification.tiles import Reader, Tile, all_tiles, sampled_tiles
 from unigemm.verification.tolerances import Allowance, allowance
 
 
@@ -45,9 +46,30 @@ def check(
     pointers = [*pointers[:B], *weights.pointers, *pointers[C:]]
     with device.current():
         fetch = fetcher(device, idle_stream(form.library, device, "verify a result"))
-        tiles = sampled_tiles(spec) if sampled else all_tiles(spec)
-        reader = Reader(spec, pointers, fetch, written or spec.d)
-        return compare(reader, tiles, allowed, gpu=device is not HOST, explain=explain)
+        reader = Reader(spec, pointers, fetch, written or spec.d, slice(0, spec.m))
+        return compare(_parts(reader, sampled), allowed, gpu=device is not HOST, explain=explain)
+
+
+def _parts(whole: Reader, sampled: bool) -> Iterator[tuple[Reader, Tile]]:
+    """The tiles to compare, each with the plain product that it is part of."""
+    for reader in _groups(whole, sampled):
+        for tile in (sampled_tiles if sampled else all_tiles)(reader.spec, reader.rows):
+            yield reader, tile
+
+
+def _groups(whole: Reader, sampled: bool) -> Iterator[Reader]:
+    """A sample has the first, the largest and the last group that has rows, and any rows beyond them."""
+    spec = whole.spec
+    if not spec.offsets:
+        yield whole
+        return
+    *rows, beyond = group_rows(spec, whole.pointers[OFFSETS], whole.fetch)
+    sizes = {group: run.stop - run.start for group, run in enumerate(rows) if run.stop > run.start}
+    plain, steps = one_group(spec), group_steps(spec)
+    for group in sorted({min(sizes), max(sizes, key=sizes.__getitem__), max(sizes)}) if sampled and sizes else sizes:
+        yield whole._replace(spec=plain, pointers=group_pointers(whole.pointers, steps, group), rows=rows[group])
+    if beyond.stop > beyond.start:
+        yield whole._replace(spec=no_group(spec), rows=beyond)
 
 
 def verify(problem: GemmProblem, d: Any, *, tolerances: Any = None) -> Verification:
@@ -72,8 +94,7 @@ def verify(problem: GemmProblem, d: Any, *, tolerances: Any = None) -> Verificat
         pointer, given, _, _ = describe(d, "d", RESULTS)
     strides = iter(stride for size, stride in zip(given.shape, given.strides, strict=True) if size != 1)
     layout = ArraySpec(given.dtype, spec.d.shape, tuple(0 if size == 1 else next(strides) for size in spec.d.shape))
-    pointers = [*problem._pointers[:D], pointer]
-    return check(form, spec, pointers, allowed, sampled=False, written=layout)
+    return check(form, spec, problem._pointers_to(pointer), allowed, sampled=False, written=layout)
 
 
 def as_problem(problem: object) -> GemmProblem:

@@ -18,13 +18,13 @@ def _norm(x: Array) -> float:
     return largest * float(np.linalg.norm(x / largest)) if 0 < largest < math.inf else largest
 
 
-def compare(reader: Reader, tiles: Iterable[Tile], allowed: Allowance, *, gpu: bool, explain: bool) -> Verification:
-    """The verdict on `tiles`. A failure gets a cause, and with `explain` a suspicion does too."""
+def compare(parts: Iterable[tuple[Reader, Tile]], allowed: Allowance, *, gpu: bool, explain: bool) -> Verification:
+    """The verdict on some tiles. A failure gets a cause, and with `explain` a suspicion does too."""
     counts, worst, rank = np.zeros(len(VERDICTS), np.int64), None, (PASSED, -1.0)
     error_norm = exact_norm = 0.0
-    informative, spread = not reader.spec.k, Spread()
+    informative, all_empty, spread = False, True, Spread()
     with np.errstate(all="ignore"):
-        for tile in tiles:
+        for reader, tile in parts:
             got, exact, error, bound, grades, telling = graded = grade(reader, tile, allowed, gpu=gpu)
             counts += np.bincount(grades.ravel(), minlength=len(VERDICTS))
             excess = np.where(grades == grades.max(), np.nan_to_num(error / bound), -1)
@@ -33,13 +33,15 @@ def compare(reader: Reader, tiles: Iterable[Tile], allowed: Allowance, *, gpu: b
                 rank = int(grades[at]), float(excess[at])
                 position = tuple(int(indices[i]) for indices, i in zip(tile.indices, at, strict=True))
                 worst = Element(position, *(float(x[at]) for x in (got, exact, error, bound)))
+                worst_reader = reader
             finite = np.isfinite(error) & np.isfinite(exact)
             error_norm = math.hypot(error_norm, _norm(error[finite]))
             exact_norm = math.hypot(exact_norm, _norm(exact[finite]))
             informative |= bool(telling.any())
+            all_empty &= not reader.spec.k
             spread.add(tile, graded)
         wanted = rank[0] == FAILED or (rank[0] == SUSPECT and explain)
-        cause = diagnose(reader, worst, spread) if worst and wanted else None
+        cause = diagnose(worst_reader, worst, spread) if worst and wanted else None
     relative = error_norm / exact_norm if exact_norm else math.inf if error_norm else 0.0
     checked, suspect, failed = int(counts.sum()), int(counts[SUSPECT]), int(counts[FAILED])
-    return Verification(VERDICTS[rank[0]], worst, checked, suspect, failed, relative, cause, informative)
+    return Verification(VERDICTS[rank[0]], worst, checked, suspect, failed, relative, cause, informative or all_empty)

@@ -57,7 +57,8 @@ class Neighbourhood:
         *batch, row, col = position
         starts = (max(0, min(at - side // 2, size - side + 1)) // 2 * 2 for at, size in ((row, spec.m), (col, spec.n)))
         rows, cols = (
-            [slice(start, min(start + side, size))] for start, size in zip(starts, (spec.m, spec.n), strict=True)
+            [slice(max(start, lines.start), min(start + side, lines.stop))]
+            for start, lines in zip(starts, (reader.rows, slice(0, spec.n)), strict=True)
         )
         self.tile = tile = Tile(tuple(slice(at, at + 1) for at in batch), rows, cols)
         self.a = Side(reader, "a", A, spec.left, tile._replace(cols=[slice(0, spec.k)]))

@@ -40,30 +40,31 @@ class Tile(NamedTuple):
         return [*([cut] for cut in self.batch), self.rows, self.cols]
 
 
-def all_tiles(spec: GemmSpec) -> Iterator[Tile]:
-    """Tiles that cover the result."""
-    rows, cols = min(spec.m, TILE), min(spec.n, TILE)
+def all_tiles(spec: GemmSpec, wanted: slice) -> Iterator[Tile]:
+    """Tiles that cover the `wanted` rows of the result."""
+    rows, cols = min(wanted.stop - wanted.start, TILE), min(spec.n, TILE)
     matrices = TILE_ELEMENTS // max(1, rows * cols + (rows + cols) * min(spec.k, 4 * TILE))
     for batch in batch_chunks(spec.batch_shape, matrices):
-        for row_run, col_run in itertools.product(cuts(spec.m, TILE), cuts(spec.n, TILE)):
+        for row_run, col_run in itertools.product(cuts(wanted.stop, TILE, wanted.start), cuts(spec.n, TILE)):
             yield Tile(batch, [row_run], [col_run])
 
 
-def _sample_runs(size: int) -> list[slice]:
+def _sample_runs(lines: slice) -> list[slice]:
+    size = lines.stop - lines.start
     if size <= 3 * SAMPLE_RUN:
-        return [slice(0, size)]
+        return [lines]
     # The inner run sits at an irrational fraction, so that it falls differently within tiles of any size.
-    starts = (int((size - SAMPLE_RUN) * fraction) for fraction in (0, 0.618034, 1))
+    starts = (lines.start + int((size - SAMPLE_RUN) * fraction) for fraction in (0, 0.618034, 1))
     return [slice(start, start + SAMPLE_RUN) for start in starts]
 
 
-def sampled_tiles(spec: GemmSpec) -> Iterator[Tile]:
-    """A few rows and columns, the first and the last among them, of the first and the last matrix."""
+def sampled_tiles(spec: GemmSpec, wanted: slice) -> Iterator[Tile]:
+    """A few columns and `wanted` rows, the first and the last among them, of the first and the last matrix."""
     if spec.d.size <= _MOST_UNSAMPLED and spec.flops <= _MOST_UNSAMPLED_FLOPS:
-        yield from all_tiles(spec)
+        yield from all_tiles(spec, wanted)
         return
     for position in dict.fromkeys([(0,) * len(spec.batch_shape), tuple(size - 1 for size in spec.batch_shape)]):
-        yield Tile(tuple(slice(at, at + 1) for at in position), _sample_runs(spec.m), _sample_runs(spec.n))
+        yield Tile(tuple(slice(at, at + 1) for at in position), _sample_runs(wanted), _sample_runs(slice(0, spec.n)))
 
 
 class Ending(NamedTuple):
@@ -97,12 +98,13 @@ def _joined(parts: Sequence[Array], axis: int) -> Array:
 
 
 class Reader(NamedTuple):
-    """Reads a product's arrays as float64. 4-bit weights must be in the portable packing."""
+    """Reads a plain product's arrays as float64. 4-bit weights must be in the portable packing."""
 
     spec: GemmSpec
     pointers: Sequence[int]
     fetch: Fetch
     written: ArraySpec  # how the result lies, which may be in another dtype than it was computed for
+    rows: slice  # of the result that this product gives: all, or one group's
 
     def read(self, operand: OperandSpec, slot: int, tile: Tile) -> Array:
         """The rows and columns of `tile` in the operand whose pointers start at `slot`."""

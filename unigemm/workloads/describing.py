@@ -11,8 +11,9 @@ def short_dtype(dtype: str) -> str:
 
 
 def sizes(spec: GemmSpec) -> str:
-    """As 16x4096x4096, after any batch."""
-    return f"{spec.batch} of " * (spec.batch != 1) + f"{spec.m}x{spec.n}x{spec.k}"
+    """As 16x4096x4096, with any batch or groups."""
+    groups = f" in {spec.groups} groups" if spec.offsets else ""
+    return f"{spec.batch} of " * (spec.batch != 1) + f"{spec.m}x{spec.n}x{spec.k}{groups}"
 
 
 def _operand(operand: OperandSpec, block: tuple[int, int]) -> str:

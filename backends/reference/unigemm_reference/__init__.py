@@ -7,8 +7,10 @@ import numpy as np
 from unigemm import GemmSpec, Offer, Refusal, hookimpl
 from unigemm.device import HOST, Device
 from unigemm.hookspec import Availability, Transforms
-from unigemm_reference.product import Product
+from unigemm_reference.product import GroupedProduct, Product
 from unigemm_reference.transforms import HostTransforms
+
+TAKES_OFFSETS = True
 
 _CPU_ONLY = Refusal("it runs only on the CPU")
 
@@ -17,7 +19,7 @@ _CPU_ONLY = Refusal("it runs only on the CPU")
 def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
     if device.kind != "cpu":
         return _CPU_ONLY
-    product = Product(spec)
+    product = GroupedProduct(spec) if spec.offsets else Product(spec)
     return [Offer(product.name, device.hardware.ideal_us(spec) + 3, lambda: product.launch)]
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from unigemm import GemmSpec
+from unigemm.groups import group_pointers, group_rows, group_steps, one_group
 from unigemm.host_memory import host_view
 from unigemm.host_numbers import Array, Index, activate, batch_chunks, cuts, decode, round_to
 from unigemm.layout import OperandSpec
-from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D
+from unigemm.spec import BIAS, OFFSETS, OUT_SCALE, A, B, C, D
 
 _BLOCK_ELEMENTS = 1 << 22  # of a converted block, at most
 _CACHED_ELEMENTS = 1 << 17  # of a block that is multiplied while it is still in the cache
@@ -61,27 +62,30 @@ class Product:
         )
         direct = plain and readable and all(stride >= 0 for array in arrays.values() for stride in array.strides)
         self.name = f"numpy {self.dtype}" + ("" if direct else " in blocks")
-        self.launch = self._multiply_whole if direct else self._multiply_blocks
+        self.multiply = self._multiply_whole if direct else self._multiply_blocks
 
-    def _multiply_whole(self, pointers: Sequence[int], stream: int) -> None:
-        spec = self.spec
+    def launch(self, pointers: Sequence[int], stream: int) -> None:
+        self.multiply(pointers, slice(0, self.spec.m))
+
+    def _multiply_whole(self, pointers: Sequence[int], wanted: slice) -> None:
+        a, d = host_view(pointers[A], self.spec.a), host_view(pointers[D], self.spec.d)
         with np.errstate(all="ignore"):
-            np.matmul(host_view(pointers[A], spec.a), host_view(pointers[B], spec.b), host_view(pointers[D], spec.d))
+            np.matmul(a[..., wanted, :], host_view(pointers[B], self.spec.b), d[..., wanted, :])
 
-    def _multiply_blocks(self, pointers: Sequence[int], stream: int) -> None:
+    def _multiply_blocks(self, pointers: Sequence[int], wanted: slice) -> None:
         spec = self.spec
         # Scales that are constant along k are applied to the sums, which is both exact and less work.
         outer = not spec.scales_vary_along_k
         left, right = (side._replace(scale=None) if outer else side for side in (spec.left, spec.right))
         depth = max(1, min(spec.k, _EXACT_K if self.exact else _BLOCK_K))
-        rows = min(spec.m, _BLOCK_ELEMENTS // max(depth, _EXACT_K))
+        rows = min(wanted.stop - wanted.start, _BLOCK_ELEMENTS // max(depth, _EXACT_K))
         # Few rows do not repay a trip through memory, so their blocks of b are small.
         wide = _BLOCK_ELEMENTS if rows > 32 or not spec.b.column_major else _CACHED_ELEMENTS
         cols = min(spec.n, max(16, wide // max(depth, rows)))
         inner = cuts(spec.k, depth) or [slice(0, 0)]
         with np.errstate(all="ignore"):
             for batch in batch_chunks(spec.batch_shape, _BLOCK_ELEMENTS // (rows * cols + (rows + cols) * depth)):
-                for row_cut in cuts(spec.m, rows):
+                for row_cut in cuts(wanted.stop, rows, wanted.start):
                     converted: dict[int, Array] = {}
                     for col_cut in cuts(spec.n, cols):
                         index = (*batch, row_cut, col_cut)
@@ -101,3 +105,18 @@ class Product:
         shape = tuple(cut.stop - cut.start for cut in index)
         sums = sums if sums.shape == shape else np.broadcast_to(sums, shape).copy()
         finish(self.spec, pointers, index, apply_outer_scales(self.spec, pointers, index, sums) if outer else sums)
+
+
+class GroupedProduct:
+    """The kernel for a spec with offsets: a plain product for the rows of each group."""
+
+    def __init__(self, spec: GemmSpec) -> None:
+        self.spec, self.plain, self.steps = spec, Product(one_group(spec)), group_steps(spec)
+        self.name = f"{self.plain.name} by group"
+
+    def launch(self, pointers: Sequence[int], stream: int) -> None:
+        *groups, beyond = group_rows(self.spec, pointers[OFFSETS])
+        for group, rows in enumerate(groups):
+            if rows.stop > rows.start:
+                self.plain.multiply(group_pointers(pointers, self.steps, group), rows)
+        host_view(pointers[D], self.spec.d)[beyond] = 0

@@ -7,6 +7,7 @@ import numpy as np
 
 from unigemm import GemmSpec
 from unigemm.dtypes import DTYPES, least_scale, symmetric_top
+from unigemm.groups import group_rows
 from unigemm.hookspec import Step
 from unigemm.host_memory import host_view
 from unigemm.host_numbers import (
@@ -77,6 +78,13 @@ class HostTransforms:
             for index in _pieces(sums):
                 block = host_view(pointers[0], sums)[index].astype(spec.epilogue_dtype)
                 finish(spec, pointers, index, apply_outer_scales(spec, pointers, index, block))
+
+        return _step(work)
+
+    def keep_group(self, spec: GemmSpec, source: ArraySpec, group: int) -> Step:
+        def work(pointers: Sequence[int]) -> None:
+            rows = group_rows(spec, pointers[1])[group]
+            host_view(pointers[2], spec.d)[rows] = host_view(pointers[0], source)[rows] if group < spec.groups else 0
 
         return _step(work)
 

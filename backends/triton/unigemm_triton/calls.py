@@ -7,11 +7,11 @@ from unigemm import GemmSpec
 from unigemm.device import Hardware
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
 from unigemm.layout import PACKED_K, ArraySpec, Block, OperandSpec, ceil_div, conversion_dtype
-from unigemm.spec import BIAS, OUT_SCALE, A, B, C, D
+from unigemm.spec import BIAS, OFFSETS, OUT_SCALE, A, B, C, D
 from unigemm_triton.arguments import Arguments, real, triton_type
-from unigemm_triton.kernels import convert, product
+from unigemm_triton.kernels import convert, groups, product
 from unigemm_triton.launching import KernelCall
-from unigemm_triton.tiles import Tile
+from unigemm_triton.tiles import Tile, row_tiles
 
 _TILE_ELEMENTS = 2048
 
@@ -66,6 +66,8 @@ def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
             arguments.operand(A, spec.left.T),
             _epilogue(arguments, spec, transposed=True),
             arguments.batch_shape(spec.d.shape),
+            arguments.matrix(OFFSETS, spec.offsets),
+            spec.offsets and (arguments.integer(spec.groups), arguments.integer(row_tiles(spec, tile.m))),
             *(arguments.size(spec.n), arguments.size(spec.m, contiguous=along_m), arguments.size(spec.k)),
             *(tile.n, tile.m, tile.k, tile.slices),
             *(triton_type(weights), triton_type(tile.math), triton_type(sums)),
@@ -73,7 +75,7 @@ def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
             fast,
             arguments.wide,
         ),
-        tile_count(spec.d.shape, tile.m, tile.n),
+        spec.batch * row_tiles(spec, tile.m) * ceil_div(spec.n, tile.n),
         {"num_warps": tile.warps, "num_stages": tile.stages},
     )
 
@@ -98,6 +100,16 @@ def epilogue_call(spec: GemmSpec, sums: ArraySpec, hardware: Hardware) -> Kernel
         tile_count(sums.shape, *tile),
         {"num_warps": 4},
     )
+
+
+def keep_group_call(spec: GemmSpec, source: ArraySpec, group: int, hardware: Hardware) -> KernelCall:
+    """`Transforms.keep_group`."""
+    source, target = (array._replace(dtype=f"int{8 * array.itemsize}") for array in (source, spec.d))
+    arguments, tile = Arguments(hardware, [source, spec.offsets, target]), elementwise_tile(source, target)
+    matrices = (arguments.matrix(slot, array) for slot, array in enumerate((source, spec.offsets, target)))
+    counts = arguments.integer(spec.groups), arguments.integer(group), sizes(arguments, source, target)
+    passed = *matrices, *counts, *tile, arguments.wide
+    return KernelCall(groups.keep_group, passed, tile_count(target.shape, *tile), {"num_warps": 4})
 
 
 def convert_call(

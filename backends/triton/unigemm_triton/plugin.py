@@ -14,6 +14,8 @@ from unigemm.hookspec import Availability, Launch, Transforms
 from unigemm_triton import tiles
 from unigemm_triton.hopper import offers as hopper
 
+TAKES_OFFSETS = True
+
 _NO_TRITON = Refusal(
     "Triton is not installed",
     'install the extra for your GPU: pip install ".[cuda13]", ".[cuda12]" or ".[rocm]" in the unigemm checkout',

@@ -37,6 +37,17 @@ def _bucket(size: int, least: int, most: int) -> int:
     return min(most, max(least, 1 << (size - 1).bit_length()))
 
 
+def row_tiles(spec: GemmSpec, height: int) -> int:
+    """The most tiles that the rows can take. Each group starts a new one, as do the rows beyond the last."""
+    started = min(spec.groups, spec.m - 1)
+    return started + ceil_div(spec.m - started, height)
+
+
+def _usual_rows(spec: GemmSpec) -> int:
+    """The rows that one matrix of weights multiplies. Groups are uneven, so tiles are made for twice their mean."""
+    return min(spec.m, ceil_div(2 * spec.m, spec.groups)) if spec.groups else spec.m
+
+
 def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
     """The tile for `spec`, or why the kernel cannot take it. Only a few sizes of m get tiles of their own."""
     packed = spec.b.dtype in FOUR_BIT
@@ -47,7 +58,8 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
     dtype = hardware.math_dtype(spec)
     if dtype == "float64" and not spec.a.dtype == spec.b.dtype == dtype:
         return Refusal("Triton cannot widen to float64 on the way into a matrix instruction")
-    few_rows = spec.m <= _FEW_ROWS
+    rows = _usual_rows(spec)
+    few_rows = rows <= _FEW_ROWS
     if hardware.kind == "hip":
         if packed and spec.a.dtype == HALVED[0] and HALVED[1] in hardware.fp8:
             # Taken as it is, it would be multiplied as float16, at half the rate.
@@ -67,7 +79,7 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
         return Refusal("it needs each scale and zero point to cover a multiple of 32 of k")
 
     if packed and few_rows and width <= 2:
-        side = _bucket(spec.m, 16, 32)
+        side = _bucket(rows, 16, 32)
         if hardware.kind == "cuda":
             return Tile(dtype, side, side, depth, 4, 4, 4 if side == 16 else 3)
         if _is_cdna(hardware):
@@ -75,7 +87,7 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
             return Tile(dtype, side, side, depth, 4, 4, 2)
     most = 128 if width <= 2 else 64
     small = spec.batch * spec.m * spec.n <= hardware.units * 32 * 32
-    m = _bucket(spec.m, 16, 32 if small else most)
+    m = _bucket(rows, 16, 32 if small else most)
     n = 32 if small else most if _tile_count(spec, m, most) >= hardware.units else 64
     if packed and _is_cdna(hardware) and m == n == 128 and _suits_tall_tile(spec, hardware):
         m = 256
@@ -94,14 +106,14 @@ def _is_cdna(hardware: Hardware) -> bool:
 
 
 def _tile_count(spec: GemmSpec, m: int, n: int) -> int:
-    return spec.batch * ceil_div(spec.m, m) * ceil_div(spec.n, n)
+    return spec.batch * row_tiles(spec, m) * ceil_div(spec.n, n)
 
 
 def _suits_tall_tile(spec: GemmSpec, hardware: Hardware) -> bool:
     """Eight 64-wide waves hold 256 rows, and so decode each weight half as often, if little else needs registers."""
     plain_rows = spec.a.vectorizable and not spec.a.column_major and spec.k % FULL_ALIGNMENT == 0
     spare_registers = plain_rows and not spec.scales_vary_along_k and spec.epilogue_dtype == "float32"
-    return spare_registers and spec.m >= 256 and _tile_count(spec, 256, 128) >= hardware.units
+    return spare_registers and _usual_rows(spec) >= 256 and _tile_count(spec, 256, 128) >= hardware.units
 
 
 def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
@@ -111,7 +123,7 @@ def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
     decoded = spec.b.dtype != tile.math and (hardware.kind == "cuda" or spec.b.dtype not in FOUR_BIT)
     efficiency = _MATH_EFFICIENCY["decoded" if decoded else "dense"]
     tile_us = 2 * tile.m * tile.n * spec.k / (hardware.flops_per_us[tile.math] / hardware.units * efficiency)
-    traffic_us = sum(array.nbytes for array in spec.arrays.values()) / (hardware.bytes_per_us * _MEMORY_EFFICIENCY)
+    traffic_us = spec.traffic_bytes / (hardware.bytes_per_us * _MEMORY_EFFICIENCY)
     time = max(ceil_div(tiles, hardware.units) * tile_us, traffic_us)
     along_k = not spec.a.column_major and (spec.b.column_major or spec.n == 1)
     if not (spec.a.vectorizable and spec.b.vectorizable and (along_k or DTYPES[tile.math].bits > 8)):

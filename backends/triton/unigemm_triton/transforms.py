@@ -36,6 +36,11 @@ class GpuTransforms:
 
         return Step(epilogue_call(spec, sums, self.hardware).bind(self.device))
 
+    def keep_group(self, spec: GemmSpec, source: ArraySpec, group: int) -> Step:
+        from unigemm_triton.calls import keep_group_call
+
+        return Step(keep_group_call(spec, source, group, self.hardware).bind(self.device))
+
     def extremes(self, source: ArraySpec) -> Step:
         from unigemm_triton.quantize_calls import extremes_passes
 

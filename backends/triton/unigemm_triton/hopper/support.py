@@ -65,7 +65,7 @@ def _token_scale(spec: GemmSpec) -> str | Refusal | None:
 def formats_for(spec: GemmSpec, record: Record) -> Formats | Refusal:
     """What the kernel must be compiled for, or why it cannot take `spec`."""
     d, bias = spec.d, spec.bias
-    if spec.batch_shape or not 0 < spec.m < _LARGEST_INDEX:
+    if spec.batch_shape or spec.offsets or not 0 < spec.m < _LARGEST_INDEX:
         return Refusal("the Hopper kernel takes one product of 1 to about 2**31 rows")
     if spec.a.dtype not in _ACTIVATIONS or spec.a_zero:
         return Refusal(f"the Hopper kernel takes {', '.join(_ACTIVATIONS)} activations without zero points")

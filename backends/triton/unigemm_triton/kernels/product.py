@@ -19,6 +19,7 @@ from unigemm_triton.kernels.access import (
     load_values,
     store,
 )
+from unigemm_triton.kernels.groups import find_group
 from unigemm_triton.kernels.numbers import widen
 
 # Neighbouring blocks share this many tiles of the right operand, which then stay in the cache.
@@ -74,6 +75,8 @@ def product(
     right: Operand,
     end: Epilogue,
     batch_shape: tl.tuple,
+    offsets: Matrix,
+    counts: tl.tuple,
     height: tl.tensor,
     width: tl.tensor,
     k: tl.tensor,
@@ -88,14 +91,27 @@ def product(
     FAST: tl.constexpr,
     WIDE: tl.constexpr,
 ) -> None:
-    """`left` is [height, k] and `right` is [k, width]. No scale or zero point changes within DEPTH of k."""
+    """`left` is [height, k] and `right` is [k, width]. No scale or zero point changes within DEPTH of k.
+
+    With `offsets`, the columns come in groups, and `counts` has how many, and the most tiles that they can take.
+    """
+    GROUPED: tl.constexpr = offsets.pointer is not None
     down, across = tl.cdiv(height, ROWS), tl.cdiv(width, COLS)
+    if GROUPED:
+        across = counts[1]
     place, tile = find_tile(batch_shape, down, across, WIDE)
     band_start = tile // (_BAND * down) * _BAND
     band_width = tl.minimum(across - band_start, _BAND)
     tile -= band_start * down
     rows = (tile // band_width * ROWS + tl.arange(0, ROWS))[:, None]
-    cols = ((band_start + tile % band_width) * COLS + tl.arange(0, COLS))[None, :]
+    if GROUPED:
+        group, first_col, width = find_group(offsets, counts[0], width, band_start + tile % band_width, COLS)
+        place, cols = (group,), (first_col + tl.arange(0, COLS))[None, :]
+        if (group == counts[0]) | (width == 0):
+            store(end.d, place, rows, cols, (height, width), tl.zeros((ROWS, COLS), end.alpha.dtype))
+            return
+    else:
+        cols = ((band_start + tile % band_width) * COLS + tl.arange(0, COLS))[None, :]
 
     LEFT_INSIDE: tl.constexpr = left.scale.pointer is not None and left.block_cols > 0
     RIGHT_INSIDE: tl.constexpr = right.scale.pointer is not None and right.block_rows > 0
