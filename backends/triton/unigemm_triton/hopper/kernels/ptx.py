@@ -20,6 +20,12 @@ def repeated(constraint: str, count: int) -> str:
     return ",".join([constraint] * count)
 
 
+@compile_time
+def tied(count: int) -> str:
+    """Constraints that put arguments in the registers of the first `count` results."""
+    return ",".join(str(i) for i in range(count))
+
+
 @jit
 def execute(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, arguments: gl.tuple) -> None:
     """Runs instructions that have no result. Their arguments are $1, $2 and so on."""
@@ -44,11 +50,16 @@ def special(NAME: gl.constexpr) -> gl.tensor:
 
 
 @jit
+def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    """That lane's word. A fixed lane tells the assembler that the word is uniform, which spares registers."""
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, lane], gl.int32, False, 1)
+
+
+@jit
 def warp_and_lane() -> gl.tuple:
-    """The shuffle tells the assembler that the warp's number is uniform, which spares registers."""
     thread = special("tid.x")
-    warp = gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [thread >> 5], gl.int32, False, 1)
-    return warp, thread & 31
+    return from_lane(thread >> 5, 0), thread & 31
 
 
 @jit

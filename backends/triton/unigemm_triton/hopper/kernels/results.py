@@ -69,7 +69,7 @@ def _finish(sums: gl.tuple, token_scales: gl.tuple, biases: gl.tuple, target: Ta
 
 
 @compile_time
-def _store_text(dtype: str, paired: bool) -> str:
+def store_text(dtype: str, paired: bool) -> str:
     """Stores $2 and $3 at the address $1, each if its flag in $4 and $5 is set."""
     start = "{.reg .pred p, q; .reg .b32 both; .reg .b16 l, h; setp.ne.b32 p, $4, 0; setp.ne.b32 q, $5, 0; "
     if dtype == "f32" and paired:
@@ -94,7 +94,7 @@ def _store(finished: gl.tuple, target: Target, corner: gl.tuple, at: gl.tuple, V
         inside = down + i < tokens
         flags = (inside & (across < columns)).to(gl.int32), (inside & (across + 1 < columns)).to(gl.int32)
         address = start + row_bytes * (down + i) + across * ITEM
-        ptx.execute(_store_text(V.output.dtype, V.output.paired), ",l,f,f,r,r", (address,) + finished[i] + flags)
+        ptx.execute(store_text(V.output.dtype, V.output.paired), ",l,f,f,r,r", (address,) + finished[i] + flags)
 
 
 @jit

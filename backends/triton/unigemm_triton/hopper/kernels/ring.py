@@ -26,7 +26,7 @@ class Work(NamedTuple):
 
 
 @jit
-def _quotient(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+def quotient(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     return (x.to(gl.uint32) // y.to(gl.uint32)).to(gl.int32)
 
 
@@ -46,9 +46,9 @@ def locate(item: gl.tensor, work: Work, V: gl.constexpr) -> gl.tuple:
     token_block, across = 0, item
     if work.token_blocks > 1:
         band_items = _BAND * (work.column_blocks // V.sharers)
-        band = _quotient(item, band_items)
+        band = quotient(item, band_items)
         height = gl.minimum(work.token_blocks - band * _BAND, _BAND)
-        across = _quotient(item - band * band_items, height)
+        across = quotient(item - band * band_items, height)
         token_block = band * _BAND + item - band * band_items - across * height
     column_block = across * V.sharers + ptx.special("ctaid.x") % V.sharers
     first_tile = column_block * work.share + gl.minimum(column_block, work.extra)
