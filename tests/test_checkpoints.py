@@ -148,6 +148,45 @@ def test_layer(tmp_path, name):
     np.testing.assert_array_equal(weights["model.layer"].dequantize(), wanted)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_numbered_experts_stack(place, tmp_path, name):
+    config, tensors, wanted = CASES[name]
+    scales = [part for part in tensors if "scale" in part and "input" not in part]
+    doubled = min(scales, key=lambda part: tensors[part].size)  # the global one, if there is one
+    twice = tensors[doubled] + 1 if tensors[doubled].dtype == np.uint8 else tensors[doubled] * 2
+    second = tensors | {doubled: np.asarray(twice, tensors[doubled].dtype)}
+    parts = {f"{i}.layer.{part}": x for i, expert in enumerate([tensors, second]) for part, x in expert.items()}
+    weights = load_weights(write(tmp_path, config, parts, "model"), place.device)
+    experts, each = weights.experts("model.*.layer"), [host(weights[name].dequantize()) for name in weights]
+    assert not np.array_equal(*each)
+    np.testing.assert_array_equal(host(experts.dequantize()), [wanted, each[1]])
+
+
+def test_plain_experts_stack_in_the_order_of_their_numbers(tmp_path):
+    tensors = {f"experts.{i}.up.weight": np.full((2, 3), i, "float16") for i in range(12)}
+    save(tmp_path / "model.safetensors", tensors)
+    experts = load_weights(tmp_path).experts("experts.*.up")
+    assert (experts.shape, experts[:, 0, 0].tolist()) == ((12, 3, 2), list(range(12)))
+    save(tmp_path / "model.safetensors", tensors | {"experts.4.up.weight": None})
+    for pattern, message in ("experts.*.up", "no layer 'experts.4.up'"), ("e.*.up", "no layer"), ("up", "one \\*"):
+        with pytest.raises(InvalidProblem, match=message):
+            load_weights(tmp_path).experts(pattern)
+
+
+def test_gpt_oss_experts(tmp_path):
+    blocks, scales = np.zeros((2, 3, 2, 16), "uint8"), np.full((2, 3, 2), 127, "uint8")
+    blocks[1, 2, 1, :2], scales[1, 2, 1] = [0xA1, 0x07], 129
+    tensors = {"down_proj_blocks": blocks, "down_proj_scales": scales, "down_proj_bias": np.zeros((2, 3), "float16")}
+    weights = load_weights(write(tmp_path, {"quant_method": "mxfp4"}, tensors, "mlp.experts"))
+    wanted = np.zeros((2, 64, 3))
+    wanted[1, 32:35, 2] = 2, -4, 24
+    assert list(weights) == ["mlp.experts.down_proj"]
+    np.testing.assert_array_equal(weights["mlp.experts.down_proj"].dequantize(), wanted)
+    write(tmp_path, {"quant_method": "mxfp4"}, tensors | {"down_proj_scales": scales[..., :1]}, "mlp.experts")
+    with pytest.raises(InvalidProblem, match="not 16 bytes for each"):
+        load_weights(tmp_path)["mlp.experts.down_proj"]
+
+
 @pytest.mark.parametrize("name", ["gptq", "quark", "fp8 by channel"])
 def test_product_with_any_librarys_activations(place, tmp_path, name):
     config, tensors, wanted = CASES[name]
@@ -301,7 +340,7 @@ def test_a_file_that_changes_is_not_misread(sharded):
         ("gptq", {"dynamic": {"(": {}}}, {}, InvalidProblem, "no regular expression"),
         ("gptq", AWQ, {"g_idx": None}, InvalidProblem, "scale has shape"),
         ("awq", {"version": "gemv"}, {}, Unsupported, '"gemv"'),
-        ("awq", {}, {"qweight": made.AWQ_WORDS[None]}, Unsupported, "reads matrices"),
+        ("awq", {}, {"qweight": made.AWQ_WORDS[None]}, Unsupported, "save each expert by itself"),
         ("int4", {"format": "marlin-24"}, {}, Unsupported, '"marlin-24"'),
         ("int4", {"transform_config": {"config_groups": {}}}, {}, Unsupported, "transform_config is set"),
         ("int4", {"sparsity_config": {"format": "sparse-bitmask"}}, {}, Unsupported, '"sparse-bitmask"'),

@@ -9,7 +9,7 @@ from oracle import assert_right, expected, host
 from random_specs import random_spec
 
 import unigemm
-from unigemm import GemmProblem, GemmSpec, InvalidProblem, Offer, Refusal
+from unigemm import GemmProblem, GemmSpec, InvalidProblem, Offer, Quantized, Refusal
 from unigemm.guards import GuardedResult
 from unigemm.host_memory import host_view
 from unigemm.lowering import by_group
@@ -187,3 +187,51 @@ def test_a_backend_that_knows_of_no_groups_serves_them_one_at_a_time(install, se
     planned = unigemm.plan(problem, backend="outside")
     assert planned.steps[0] == by_group.STEP
     assert_right(problem, planned(), lowered=True)
+
+
+SCHEMES = [
+    {"dtype": "int4", "block": (128, 1)},
+    {"dtype": "uint4", "block": (32, 1), "symmetric": False},
+    {"dtype": "float4_e2m1fn", "block": (32, 1)},
+    {"dtype": "float8_e4m3fn", "block": (128, 128)},
+    {"dtype": "int8"},
+    {"dtype": "int4", "scale": 0.25},
+]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_stacked_experts_keep_their_values(place, scheme):
+    rng = np.random.default_rng(0)
+    schemes = [scheme | ({"scale": scheme["scale"] * 2**i} if "scale" in scheme else {}) for i in range(3)]
+    each = [unigemm.quantize(place.array(rng.normal(size=(24, 200)).T, "bfloat16"), **x) for x in schemes]
+    experts = Quantized.stack(each)
+    np.testing.assert_array_equal(host(experts.dequantize()), [host(x.dequantize()) for x in each])
+    a, offsets = place.array(rng.normal(size=(9, 200)), "bfloat16"), place.array([2, 3, 9], "int32")
+    problem = GemmProblem(a, experts, offsets=offsets)
+    assert_right(problem, unigemm.run(problem))
+
+
+@pytest.mark.parametrize("format", ["gptq_v2", "awq", "compressed_tensors", "quark"])
+def test_packed_experts_of_which_one_needs_no_zero_points(place, format):
+    rng = np.random.default_rng(0)
+    codes, scale, zero = rng.integers(0, 16, (2, 64, 8)), rng.integers(1, 5, (2, 2, 8)), rng.integers(1, 15, (2, 2, 8))
+    zero[0] = 8
+    arrays = place.array(codes, "int8"), place.array(scale, "float16"), place.array(zero, "int8")
+    packed = Quantized(*arrays, block=(32, 1), dtype="uint4").to_packed(format)
+    wanted = (codes - zero.repeat(32, 1)) * scale.repeat(32, 1)
+    np.testing.assert_array_equal(host(Quantized.from_packed(**packed).dequantize()), wanted)
+    scaled = Quantized.from_packed(**packed, global_scale=np.float32([2, 3]))
+    np.testing.assert_array_equal(host(scaled.dequantize()), wanted * [[[2]], [[3]]])
+    with pytest.raises(InvalidProblem, match=r"scale has shape .* 2 experts"):
+        Quantized.from_packed(**packed | {"scale": packed["scale"][:1]})
+
+
+def test_only_like_matrices_stack():
+    x = np.ones((64, 8), "float32")
+    first = unigemm.quantize(x, "int4", block=(32, 1))
+    for other in unigemm.quantize(x, "int4", block=(64, 1)), unigemm.quantize(x[:, :4], "int4", block=(32, 1)):
+        with pytest.raises(InvalidProblem, match="matrix 1 is int4"):
+            Quantized.stack([first, other])
+    for given in [], [x], first:
+        with pytest.raises(InvalidProblem, match="not a list of Quantized"):
+            Quantized.stack(given)

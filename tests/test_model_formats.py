@@ -178,7 +178,7 @@ def test_mislabelled_gptq_is_pointed_out(format, zero, other):
         ("gptq", {"scale": 2.0}, "goes in global_scale"),
         ("gptq", {"zero": np.zeros((4, 16), "int32")}, r"zero has shape \(4, 16\), but gptq needs \(4, 2\)"),
         ("gptq", {"words": np.zeros((16, 16), "int64")}, "stored as 32-bit words"),
-        ("gptq", {"words": np.zeros((2, 16, 16), "int32")}, "one matrix"),
+        ("gptq", {"words": np.zeros((2, 2, 16, 16), "int32")}, "one matrix"),
         ("gptq", {"block": (64, 1)}, r"scale has shape \(4, 16\), .* needs \(2, 16\)"),
         ("gptq", {"block": (32, 2)}, "each column has its own scales"),
         ("gptq", {"shape": (64, 16)}, "pass block"),
@@ -204,7 +204,7 @@ def test_bad_arguments(name, changes, message):
 @pytest.mark.parametrize(
     ("weights", "format", "message"),
     [
-        (Quantized(np.zeros((8, 8), "int8")), "gptq", "one 4-bit matrix"),
+        (Quantized(np.zeros((8, 8), "int8")), "gptq", "holds 4-bit matrices"),
         (Quantized(k % 16, dtype="float4_e2m1fn"), "awq", "holds integers"),
         (Quantized(k % 16, zero=0.5, dtype="uint4"), "awq", "only whole ones"),
         (Quantized(k % 16, zero=16, dtype="uint4"), "gptq", "from 0 to 15"),

@@ -238,6 +238,7 @@ def test_tuning_a_slower_backend_serves_only_calls_that_pin_it(scripted):
     assert unigemm.tune(SPEC, device="cpu", backend="reference").best.backend == "reference"
     assert unigemm.plan(SPEC.random()).kernel == "modest"
     assert unigemm.plan(SPEC.random(), backend="reference").tuned
+    assert "with backend=reference, as tuned: numpy float32" in str(unigemm.explain(SPEC, device="cpu"))
 
 
 def test_a_winner_is_checked_on_every_element(scripted, monkeypatch):

@@ -29,6 +29,7 @@ class Answer:
     refusal: str | None  # why it does not take the spec as it is
     offered: tuple[str, ...]  # all its kernels that do
     tuned: bool = False  # whether `tune` found it to be the quickest
+    tuned_if_pinned: str | None = None  # the kernel that `tune` found for `backend=` alone
 
     def __str__(self) -> str:
         if self.kernel is None:
@@ -38,6 +39,7 @@ class Answer:
         lines = [f"{self.backend}: {self.kernel}, {'as tuned' if self.tuned else outlook}"]
         lines += [f"    as given: {self.refusal}"] if self.refusal else []
         lines += [f"    rewrite: {step}" for step in self.steps]
+        lines += [f"    with backend={self.backend}, as tuned: {self.tuned_if_pinned}"] * bool(self.tuned_if_pinned)
         lines += [f"    also offers: {kernel}" for kernel in self.offered if kernel != self.kernel]
         return "\n".join(lines)
 
@@ -105,11 +107,13 @@ def _answer(spec: GemmSpec, device: Device, backend: str) -> Answer:
         return Answer(backend, None, (), None, "the result is empty, so no kernel runs", ())
     record = record_for(spec, device, allowance(None, spec.d.dtype))
     found = search(spec, device, backend, record.usable)
-    tuned = None
+    tuned = pinned = None
     if not isinstance(device, AbsentDevice):
         tuned = tuned_route(spec, device, None, lambda name, kernel: name == backend and record.usable(name, kernel))
+        pinned = None if tuned else tuned_route(spec, device, backend, record.usable)
     best, direct = tuned or found.best, found.answers[backend]
     refusal, offered = (str(direct), ()) if isinstance(direct, Refusal) else (None, tuple(o.kernel for o in direct))
     if best is None:
         return Answer(backend, None, (), None, refusal or "its kernels have failed and are set aside", offered)
-    return Answer(backend, best.offer.kernel, best.steps, best.time_us, refusal, offered, tuned is not None)
+    alone = pinned.offer.kernel if pinned else None
+    return Answer(backend, best.offer.kernel, best.steps, best.time_us, refusal, offered, tuned is not None, alone)

@@ -1,13 +1,14 @@
 """Quantized: an operand with scales and zero points."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from unigemm import formats
+from unigemm import formats, stacking
 from unigemm.arrays import READERS, describe, library_of
+from unigemm.arrays.library import Library
 from unigemm.cache import BoundedCache
 from unigemm.device import HOST, Device
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8, INTEGERS, WIDE_FLOATS, dtype_name, is_number
@@ -18,7 +19,7 @@ from unigemm.layout import Block, OperandSpec, Shape
 from unigemm.scales import scaled_operand
 from unigemm.spec import checked_block, finite_number
 from unigemm.storage import Stored, in_best_packing, in_portable_packing, pack_codes, stored_arrays
-from unigemm.transfer import destination, move, to_numpy, upload
+from unigemm.transfer import destination, to_numpy, upload
 
 QUANTIZED_DTYPES = (*FP8, "int8", *FOUR_BIT)
 _E2M1_BITS = np.uint8(15)
@@ -217,14 +218,26 @@ class Quantized:
         """The operand on `device`, or itself if it is there."""
         stored = self._stored
         library, target = destination(stored.library, device)
-        if target is stored.device:
-            return self
+        return self if target is stored.device else self._copied(library, target)
+
+    def _copied(self, library: Library, device: Device) -> "Quantized":
+        portable = in_portable_packing(self._stored)
+        arrays = [None if part is None else upload(to_numpy(part), library, device) for part in portable.arrays]
         if self._owned is None:
-            moved = [None if part is None else move(part, target) for part in self._arrays]
-            return make_8bit(moved, self._block, self._factor, self._origin)
-        portable = in_portable_packing(stored)
-        arrays = [None if part is None else upload(to_numpy(part), library, target) for part in portable.arrays]
+            return make_8bit(arrays, self._block, self._factor, self._origin)
         return _restore_4bit(portable.operand, arrays, self._shape, self._block, self._factor)
+
+    @classmethod
+    def stack(cls, matrices: Iterable["Quantized"]) -> "Quantized":
+        """A copy of [k, n] operands of one kind as one of [groups, k, n], for a grouped product."""
+        given = list(matrices) if isinstance(matrices, Iterable) else []
+        if not (given and all(isinstance(matrix, Quantized) and len(matrix.shape) == 2 for matrix in given)):
+            raise InvalidProblem("matrices is not a list of Quantized matrices; give one or more, each of [k, n]")
+        stored, factor = stacking.stack([x._stored for x in given], [x._factor for x in given])
+        if stored.operand.packing:
+            return cls._from_storage(stored, stored.operand.values.shape, given[0]._block, factor)
+        arrays = [None if x is None else stored.library.finish(x, given[0].values) for x in stored.arrays]
+        return make_8bit(arrays, stored.operand.block, factor, given[0]._origin)
 
     @classmethod
     def from_packed(
@@ -244,8 +257,14 @@ class Quantized:
 
         `scale` and `zero` have the format's own shapes, and `g_idx` gives the group of each row. `global_scale`
         multiplies, `order` overrides the order of a word's nibbles, and `shape=(k, n)` trims padding.
+        If all the arrays have a first axis of experts, the operand has it too.
         """
         layout = formats.find(format)
+        if getattr(words, "ndim", 2) == 3:
+            experts = formats.by_expert(words=words, scale=scale, zero=zero, g_idx=g_idx, global_scale=global_scale)
+            return cls.stack(
+                cls.from_packed(**x, format=format, block=block, order=order, shape=shape) for x in experts
+            )
         if not (global_scale is None or is_number(global_scale)):
             several = describe(global_scale, "global_scale", DTYPES).spec.size != 1
             global_scale = global_scale if several else to_numpy(global_scale).astype(np.float64).item()
@@ -264,11 +283,11 @@ class Quantized:
     def to_packed(self, format: str) -> dict[str, Any]:
         """The keyword arguments from which `from_packed` makes an operand of the same values, on the same device."""
         layout, stored = formats.find(format), self._stored
-        if self._owned is None or len(self._shape) != 2:
-            raise InvalidProblem(f"{format} holds one 4-bit matrix, which {self!r} is not; unigemm.quantize makes one")
+        if self._owned is None or len(self._shape) not in (2, 3) or not all(self._shape[:-2]):
+            raise InvalidProblem(f"{format} holds 4-bit matrices, which {self!r} is not; unigemm.quantize makes them")
         scale, zero = (None if grid is None else to_numpy(grid) for grid in (self._grid(1), self._grid(2)))
         block = stored.operand.block if scale is zero is None else self.block
-        arguments = layout.encode(Weights(to_numpy(self.values), self.dtype, scale, zero, block))
+        arguments = formats.encode(layout, Weights(to_numpy(self.values), self.dtype, scale, zero, block))
         arguments["global_scale"] = None if self._factor == layout.unit else self._factor / layout.unit
         return {"format": format} | {
             # Row-major, since safetensors saves no other order.

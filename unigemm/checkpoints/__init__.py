@@ -19,10 +19,13 @@ from unigemm.device import HOST
 from unigemm.dtypes import WIDE_FLOATS
 from unigemm.errors import InvalidProblem, Unsupported
 from unigemm.host_numbers import Array
+from unigemm.quantized import Quantized
 from unigemm.transfer import destination, move
 
 # Any of these tensors marks a layer as quantized, so that one whose other tensors are lost is noticed.
-_QUANTIZED_PARTS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv"}
+_QUANTIZED_PARTS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv", "blocks"}
+# gpt-oss keeps all the experts of a layer in tensors such as experts.down_proj_blocks.
+_STACKED_PART = re.compile(r"(.*experts\.\w+)_(blocks|scales|bias)")
 # Tensors that a layer may have without their changing what its weights mean.
 _OTHER_PARTS = re.compile(r"bias|(input|output|activation|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_2)?")
 # These models keep the weights of such layers as [k, n], where all others have [n, k].
@@ -61,7 +64,8 @@ class Checkpoint(Mapping[str, Any]):
         """The modules that have a matrix of weights, with numbered ones in their order."""
         modules: dict[str, dict[str, Any]] = {}
         for name, tensor in self._tensors.items():
-            module, _, part = name.rpartition(".")
+            stacked = _STACKED_PART.fullmatch(name)
+            module, part = stacked.groups() if stacked else name.rpartition(".")[::2]
             modules.setdefault(module, {})[part] = tensor
         for module in sorted(modules, key=lambda name: [(len(x) * x.isdigit(), x) for x in name.split(".")]):
             parts = modules[module]
@@ -103,6 +107,25 @@ class Checkpoint(Mapping[str, Any]):
         An act-order layer is then as small and as quick as any other. For the others, `columns` is None.
         """
         return self._load(name, sort=True)
+
+    def experts(self, pattern: str) -> Any:
+        """The [experts, k, n] operand of the layers that `pattern` names, with a `*` for their numbers from 0 on."""
+        if not isinstance(pattern, str) or pattern.count("*") != 1:
+            raise InvalidProblem(f"pattern is {pattern!r}; give a layer's name with one * for its expert's number")
+        numbered = re.compile(re.escape(pattern).replace(r"\*", r"\d+"))
+        count = sum(bool(numbered.fullmatch(name)) for name in self._layers)
+        names = [pattern.replace("*", str(number)) for number in range(max(count, 1))]
+        for name in names:
+            self._require(name, "layer", self._layers)
+        layers = [self._layers[name] for name in names]
+        if any(recipe for _, recipe in layers):
+            operands = [self[name] for name in names]
+            with self._naming(pattern):
+                return Quantized.stack(operands)
+        tensors = [layer.tensors["weight"] for layer, _ in layers]
+        if len({(tensor.dtype, tensor.shape) for tensor in tensors}) > 1:
+            raise InvalidProblem(f"the layers {pattern} of {self._source} differ in shape or dtype; load them singly")
+        return move(np.stack([tensor.read() for tensor in tensors]).mT, self._device)
 
     def __contains__(self, name: object) -> bool:
         return name in self._layers
@@ -151,8 +174,8 @@ def _recipe(layer: Layer, settings: Settings) -> Recipe | None:
         )
     if unknown := [part for part in parts if part not in recipe.tensors and not _OTHER_PARTS.fullmatch(part)]:
         raise Unsupported(f"it has {', '.join(unknown)}, which unigemm does not apply to {method}; export without it")
-    if len(shape := parts[recipe.values].shape) != 2:
-        raise Unsupported(f"{recipe.values} has shape {shape}, but unigemm reads matrices; save each expert by itself")
+    if len(shape := parts[recipe.values].shape) != (4 if recipe.stacked else 2):
+        raise Unsupported(f"{recipe.values} has shape {shape}, which is not {method}'s; save each expert by itself")
     return recipe
 
 

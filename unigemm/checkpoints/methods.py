@@ -159,6 +159,10 @@ def _modelopt(settings: Settings, layer: Layer) -> Recipe:
     return Recipe("nvfp4", "weight", "weight_scale", global_scale="weight_scale_2")
 
 
+def _mxfp4(settings: Settings, layer: Layer) -> Recipe:
+    return Recipe("mxfp4", "blocks", "scales", stacked=True)
+
+
 METHODS: dict[str, Callable[[Settings, Layer], Recipe]] = {
     "gptq": _gptq,
     "awq": _awq,
@@ -166,4 +170,5 @@ METHODS: dict[str, Callable[[Settings, Layer], Recipe]] = {
     "quark": _quark,
     "fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }

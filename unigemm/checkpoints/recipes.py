@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     symmetric: bool = False  # whether the config says that any zero points are 0, or 8 for unsigned codes
     divides: bool = False  # whether weights are divided by the global scale
     exponents: bool = False  # whether the scale of unpacked values is a byte that holds a biased power of two
+    stacked: bool = False  # whether the values are [experts, n, groups, bytes], as in gpt-oss
 
     @property
     def tensors(self) -> list[str]:
@@ -38,6 +39,7 @@ class Recipe(NamedTuple):
         return [part for part in parts if part]
 
 
+_MXFP4_GROUP_BYTES = 16
 _UNPACKED_DTYPES = {"fp8": FP8, "int8": ("int8",), "int4": ("int8",)}
 
 
@@ -74,6 +76,13 @@ def _unpacked(recipe: Recipe, arrays: Mapping[str, Array], zero: Array | None, d
 
 def _packed(recipe: Recipe, arrays: Mapping[str, Array], zero: Array | None, device: Device) -> Quantized:
     words, scale = arrays[recipe.values], arrays[recipe.scale]
+    if recipe.stacked:
+        if words.shape[:-1] != scale.shape or words.shape[-1] != _MXFP4_GROUP_BYTES:
+            raise InvalidProblem(
+                f"{recipe.values} has shape {words.shape}, which is not {_MXFP4_GROUP_BYTES} bytes for each of "
+                f"{recipe.scale} {scale.shape}; download the checkpoint again"
+            )
+        words = words.reshape(*words.shape[:2], words.shape[2] * words.shape[3])
     options: dict[str, Any] = {"format": recipe.format, "block": recipe.block, "order": recipe.order}
     if recipe.g_idx:
         options["g_idx"] = arrays[recipe.g_idx]

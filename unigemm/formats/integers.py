@@ -103,10 +103,11 @@ class IntegerFormat(NamedTuple):
         zero_words = pack_rows(points.astype(np.int8) ^ flip, order, "int32") - np.int32(self.zero_bias)
         nibbles = (weights.codes + offset) ^ flip
         words = pack_rows(nibbles.T, order, "int32").T if self.along_k else pack_rows(nibbles, order, "int32")
+        with_zero = self.needs_zero or weights.keeps_zero or (points != _MIDDLE).any()
         return {
             "words": self._oriented(words),
             "scale": self._oriented(scale),
-            "zero": self._oriented(zero_words) if self.needs_zero or (points != _MIDDLE).any() else None,
+            "zero": self._oriented(zero_words) if with_zero else None,
             "block": (rows, 1),
             "shape": (k, n) if (k if self.along_k else n) % 8 else None,
         }

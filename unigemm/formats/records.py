@@ -51,6 +51,7 @@ class Weights(NamedTuple):
     scale: Array | None
     zero: Array | None
     block: Block
+    keeps_zero: bool = False  # even if the format could leave these zero points out, since other experts need theirs
 
 
 class Format(Protocol):

@@ -14,9 +14,8 @@ from unigemm.errors import InvalidProblem
 from unigemm.layout import ArraySpec, OperandSpec
 from unigemm.quantization import quantize
 from unigemm.quantized import Quantized, make_8bit
-from unigemm.storage import in_best_packing, in_portable_packing, stored_arrays
+from unigemm.storage import stored_arrays
 from unigemm.torch.dense import matmul
-from unigemm.transfer import to_numpy, upload
 
 
 def linear(x: Any, weight: Quantized, bias: Any, activations: str | None) -> Any:
@@ -34,12 +33,7 @@ def in_torch(weight: Quantized) -> Quantized:
     """`weight`, or if another library holds it, as for a checkpoint's layer, a copy in torch tensors."""
     if all(array is None or torch.is_tensor(array) for array in weight._stored.arrays):
         return weight
-    stored, library = in_portable_packing(weight._stored), library_of(torch.empty(0), "weight")
-    arrays = [None if x is None else upload(to_numpy(x), library, stored.device) for x in stored.arrays]
-    if weight._owned is None:
-        return make_8bit(arrays, weight._block, weight._factor, None)
-    copied = in_best_packing(stored_arrays(stored.operand, arrays))
-    return Quantized._from_storage(copied, weight.shape, weight._block, weight._factor)
+    return weight._copied(library_of(torch.empty(0), "weight"), weight._stored.device)
 
 
 def taken_apart(weight: Quantized) -> tuple[Sequence[Any], str]:
