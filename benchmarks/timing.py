@@ -79,5 +79,5 @@ def wall_us(rivals, calls=1, before=lambda: None, rounds=ROUNDS):
 
 def report(case, ours, theirs, rival, most=None, unit="us"):
     """Prints one comparison. `most` is the target for our time over the rival's."""
-    verdict = "" if most is None else f"  target {most:g}x: {'met' if ours <= most * theirs else 'MISSED'}"
-    print(f"{case:58} {ours:9.2f} {unit}  {rival} {theirs:9.2f}  {ours / theirs:5.2f}x{verdict}", flush=True)
+    verdict = "" if most is None else f"  target {most:.3g}x: {'met' if ours <= most * theirs else 'MISSED'}"
+    print(f"{case:58} {ours:9.2f} {unit}  {rival} {theirs:9.2f}  {ours / theirs:5.3f}x{verdict}", flush=True)

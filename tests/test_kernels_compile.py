@@ -103,6 +103,14 @@ def test_quantization(hardware, dtype, block, method):
         compiled(step.call, hardware)
 
 
+@pytest.mark.parametrize(("rows", "cols"), [(1, 4096), (2, 14336), (32, 1 << 15)])
+def test_quantization_of_a_few_rows(hardware, rows, cols):
+    source, dtype = ArraySpec.dense("bfloat16", (rows, cols)), "float8_e4m3fn"
+    target = OperandSpec(source._replace(dtype=dtype), ArraySpec.dense("float32", (rows, 1)), None, (1, -1))
+    (only,), _ = quantize_calls.quantize_passes(source, target, dtype, "symmetric", 1.0, hardware)
+    compiled(only.call, hardware)
+
+
 def test_packing(hardware):
     codes = ArraySpec.dense("int64", (300, 70))
     compiled(calls.pack_call(codes, ArraySpec.packed("int4", codes.shape), hardware), hardware)

@@ -113,6 +113,19 @@ def test_quantize_is_within_half_a_step_and_the_same_on_every_device(place, dtyp
     np.testing.assert_array_equal(back, dequantized(quantize(x, dtype, block=block, symmetric=symmetric)))
 
 
+@pytest.mark.parametrize("shape", [(1, 4096), (3, 1027), (2, 14336), (32, 5000), (4099,)])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
+def test_a_few_long_rows_quantize_the_same_on_every_device(place, dtype, shape):
+    x = np.random.default_rng(0).standard_normal(shape).astype("bfloat16")
+    x[..., -1] = -9  # the scale comes from the end of each row, and serves its start
+    if len(x) == 32:
+        x[1], x[2, 7], x[3, 4500] = 0, np.nan, np.inf
+    made, wanted = (quantize(source, dtype, block=(1, -1)) for source in (place.array(x), x))
+    assert host(made.scale).flat[0] == np.float32(9) / np.float32(448 if dtype in FP8 else 127)
+    np.testing.assert_array_equal(host(made.scale), host(wanted.scale))
+    np.testing.assert_array_equal(host(made.values), host(wanted.values))
+
+
 def test_quantize_fills_the_range(place):
     for dtype, top in (("float8_e4m3fn", 448), ("float8_e4m3fnuz", 240), ("int8", 127), ("int4", 7)):
         for shape in ((300, 70), (21000,), (2, 150, 70)):

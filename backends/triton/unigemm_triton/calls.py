@@ -35,6 +35,15 @@ def sizes(arguments: Arguments, array: ArraySpec, *others: ArraySpec | None) -> 
     return arguments.size(array.shape[-2], contiguous=by_column), arguments.size(array.shape[-1])
 
 
+def overlapping(
+    kernel: object, passed: tuple[object, ...], blocks: int, hardware: Hardware, *, wanted: bool = True, **options: int
+) -> KernelCall:
+    """The call of a kernel whose last argument is OVERLAP. On Hopper, it starts while the one before it still runs."""
+    if wanted and hardware.arch == "sm_90":
+        return KernelCall(kernel, (*passed, True), blocks, options | {"launch_pdl": True})
+    return KernelCall(kernel, (*passed, False), blocks, options)
+
+
 def _epilogue(arguments: Arguments, spec: GemmSpec, *, transposed: bool) -> product.Epilogue:
     d, c, bias = (array and (array.T if transposed else array) for array in (spec.d, spec.c, spec.bias))
     return product.Epilogue(
@@ -59,7 +68,7 @@ def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
     sums = "int32" if tile.math == "int8" else spec.accumulator
     fast = spec.precision == "fast"
     along_m = any(array and array.column_major for array in (spec.a, spec.c, spec.d))
-    return KernelCall(
+    return overlapping(
         product.product,
         (
             arguments.operand(B, spec.right.T),
@@ -76,7 +85,9 @@ def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
             arguments.wide,
         ),
         spec.batch * row_tiles(spec, tile.m) * ceil_div(spec.n, tile.n),
-        {"num_warps": tile.warps, "num_stages": tile.stages},
+        hardware,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
 
 
@@ -85,7 +96,7 @@ def epilogue_call(spec: GemmSpec, sums: ArraySpec, hardware: Hardware) -> Kernel
     arguments = Arguments(hardware, [sums, *spec.arrays.values()])
     tile = elementwise_tile(sums, spec.c, spec.d)
     left, right = (side._replace(zero=None) for side in (spec.left, spec.right))
-    return KernelCall(
+    return overlapping(
         product.epilogue,
         (
             arguments.matrix(A, sums),
@@ -98,7 +109,8 @@ def epilogue_call(spec: GemmSpec, sums: ArraySpec, hardware: Hardware) -> Kernel
             arguments.wide,
         ),
         tile_count(sums.shape, *tile),
-        {"num_warps": 4},
+        hardware,
+        num_warps=4,
     )
 
 
@@ -120,7 +132,7 @@ def convert_call(
         source, target = source.T, target.T
     arguments = Arguments(hardware, [*source.arrays, target])
     tile = elementwise_tile(target, source.values, target)
-    return KernelCall(
+    return overlapping(
         convert.convert,
         (
             arguments.operand(0, source, values=values),
@@ -133,7 +145,8 @@ def convert_call(
             arguments.wide,
         ),
         tile_count(target.shape, *tile),
-        {"num_warps": 4},
+        hardware,
+        num_warps=4,
     )
 
 

@@ -7,7 +7,7 @@ from unigemm.device import Hardware
 from unigemm.dtypes import DTYPES, FP8, least_scale, symmetric_top
 from unigemm.layout import WHOLE, ArraySpec, Block, OperandSpec, ceil_div
 from unigemm_triton.arguments import Arguments, real
-from unigemm_triton.calls import elementwise_tile, sizes, spread_call, tile_count
+from unigemm_triton.calls import elementwise_tile, overlapping, sizes, spread_call, tile_count
 from unigemm_triton.kernels import quantize
 from unigemm_triton.kernels.access import Operand
 from unigemm_triton.launching import KernelCall
@@ -15,6 +15,7 @@ from unigemm_triton.launching import KernelCall
 _CHUNK = 1 << 14  # the elements that one block of threads reduces, where many share a scale
 _FLOAT32_BYTES = 4
 _MOST_OVERLAPPING_BLOCKS = 32  # more would take the places in which the product's blocks wait, and slow it
+_PART, _LONGEST_ROW = 4096, 1 << 15  # of a few rows: what one block of threads divides, and what it can hold
 SOURCE, VALUES, SCALE, ZERO = range(4)
 
 
@@ -32,9 +33,8 @@ def _call(
     kernel: object, passed: tuple[object, ...], blocks: int, warps: int, dtype: str | None, hardware: Hardware
 ) -> KernelCall:
     """A kernel that writes a few rows of fp8 overlaps with its neighbours, as Hopper's int4 product does."""
-    if dtype in FP8 and hardware.arch == "sm_90" and blocks <= _MOST_OVERLAPPING_BLOCKS:
-        return KernelCall(kernel, (*passed, True), blocks, {"num_warps": warps, "launch_pdl": True})
-    return KernelCall(kernel, (*passed, False), blocks, {"num_warps": warps})
+    wanted = dtype in FP8 and blocks <= _MOST_OVERLAPPING_BLOCKS
+    return overlapping(kernel, passed, blocks, hardware, wanted=wanted, num_warps=warps)
 
 
 def _levels(dtype: str, scale: ArraySpec | None, method: str) -> quantize.Levels:
@@ -77,6 +77,23 @@ def _blocks_call(
     padded = (*source.shape[:-2], *(max(size, 1) for size in source.shape[-2:]))  # an empty block has a scale too
     blocks = tile_count(padded, *block) if target.scale and target.scale.size else 0
     return _call(quantize.quantize_blocks, passed, blocks, 8 if cols >= 4096 else 4, dtype, hardware)
+
+
+def _few_rows_call(
+    source: ArraySpec, target: OperandSpec, levels: quantize.Levels, dtype: str, hardware: Hardware
+) -> KernelCall | None:
+    """The call for the activations of a decode step, or None for anything else."""
+    rows, cols = source.shape[-2:]
+    by_row = target.block == (1, -1) or (rows == 1 and target.block == WHOLE)
+    few = len(source.shape) == 2 and 0 < rows <= _MOST_OVERLAPPING_BLOCKS and _PART // 4 <= cols <= _LONGEST_ROW
+    arguments = Arguments(hardware, [source, *target.arrays])
+    if not (by_row and few and source.strides[-1] == 1) or target.zero or arguments.wide:
+        return None
+    row = max(_PART, 1 << (cols - 1).bit_length())
+    part = _PART if rows * ceil_div(cols, _PART) <= _MOST_OVERLAPPING_BLOCKS else row
+    written = _target(arguments, target, dtype)._replace(block_rows=None, block_cols=None)
+    passed = arguments.matrix(SOURCE, source), written, levels, sizes(arguments, source), row, part
+    return _call(quantize.quantize_few_rows, passed, rows * ceil_div(cols, part), 16, dtype, hardware)
 
 
 def _scales_call(
@@ -127,6 +144,8 @@ def quantize_passes(
             zeros = target.zero._replace(shape=target.zero.distinct_shape)
             passes.insert(0, Pass(spread_call(None, WHOLE, zeros, 8, hardware), _AS_GIVEN))
         return passes, 0
+    if few_rows := _few_rows_call(source, target, levels, dtype, hardware):
+        return [Pass(few_rows, _AS_GIVEN)], 0
     shared = math.prod(source.shape[:-2]) > 1 and not any(target.scale.strides[:-2])
     large = target.block == WHOLE and math.prod(source.shape[-2:]) > 2 * _CHUNK
     if not source.size or not (shared or large):

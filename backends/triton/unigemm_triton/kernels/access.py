@@ -7,6 +7,7 @@ broadcast against each other.
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from unigemm_triton.kernels import jit
 from unigemm_triton.kernels.numbers import decode, encode, widen
@@ -34,6 +35,14 @@ class Operand(NamedTuple):
     zero: Any
     block_rows: Any
     block_cols: Any
+
+
+@jit
+def overlap(OVERLAP: tl.constexpr) -> None:
+    """Lets the next kernel start, and waits for the previous one. Nothing may be read or written before it."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @jit

@@ -12,6 +12,7 @@ from unigemm_triton.kernels.access import (
     load,
     load_scales,
     load_values,
+    overlap,
     store,
 )
 
@@ -27,9 +28,11 @@ def convert(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """`target = source * factor` in the type of `factor`, and 0 beyond the source. Absent values count as 1."""
     place, rows, first = find_elements(batch_shape, size, ROWS, COLS, WIDE)
+    overlap(OVERLAP)
     cols = first + tl.arange(0, COLS)[None, :]
     if source.elements.pointer is None:
         x = tl.full((ROWS, COLS), 1, factor.dtype)

@@ -17,6 +17,7 @@ from unigemm_triton.kernels.access import (
     load_by_block,
     load_scales,
     load_values,
+    overlap,
     store,
 )
 from unigemm_triton.kernels.groups import find_group
@@ -90,6 +91,7 @@ def product(
     PRECISION: tl.constexpr,
     FAST: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """`left` is [height, k] and `right` is [k, width]. No scale or zero point changes within DEPTH of k.
 
@@ -103,6 +105,7 @@ def product(
     band_start = tile // (_BAND * down) * _BAND
     band_width = tl.minimum(across - band_start, _BAND)
     tile -= band_start * down
+    overlap(OVERLAP)
     rows = (tile // band_width * ROWS + tl.arange(0, ROWS))[:, None]
     if GROUPED:
         group, first_col, width = find_group(offsets, counts[0], width, band_start + tile % band_width, COLS)
@@ -172,9 +175,11 @@ def epilogue(
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     WIDE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Finishes the sums of another kernel. Of `left` and `right` it reads only the scales."""
     place, rows, first = find_elements(batch_shape, size, ROWS, COLS, WIDE)
+    overlap(OVERLAP)
     cols = first + tl.arange(0, COLS)[None, :]
     x = load(sums, place, rows, cols, size).to(end.alpha.dtype)
     if left.scale.pointer is not None:

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from unigemm_triton.kernels import jit
 from unigemm_triton.kernels.access import (
@@ -15,6 +14,7 @@ from unigemm_triton.kernels.access import (
     load,
     load_by_block,
     load_scales,
+    overlap,
     store,
 )
 from unigemm_triton.kernels.numbers import round_to_integer
@@ -32,14 +32,6 @@ class Levels(NamedTuple):
 
 
 @jit
-def _overlap(OVERLAP: tl.constexpr) -> None:
-    """Lets the next kernel start, so that a product can fetch its weights, and waits for the previous one."""
-    if OVERLAP:
-        gdc_launch_dependents()
-        gdc_wait()
-
-
-@jit
 def _greater(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.maximum(x, y, tl.PropagateNan.ALL)
 
@@ -51,6 +43,15 @@ def _greatest(x: tl.tensor, BY_ROW: tl.constexpr) -> tl.tensor:
     if not BY_ROW:
         x = tl.reduce(x, 0, _greater, keep_dims=True)
     return x
+
+
+@jit
+def _scale_for(reach: tl.tensor, target: Operand, levels: Levels) -> tl.tensor:
+    """The scale, as it is stored, for a block's largest magnitude or, unless symmetric, for the width of its range."""
+    STEPS: tl.constexpr = levels.symmetric_top if levels.symmetric else levels.highest - levels.lowest
+    scale = tl.div_rn(reach, tl.full(reach.shape, STEPS, tl.float32))
+    scale = tl.where(reach == 0, 1, _greater(scale, tl.full(reach.shape, levels.least_scale, tl.float32)))
+    return scale.to(target.scale.pointer.dtype.element_ty).to(tl.float32)
 
 
 @jit
@@ -90,7 +91,7 @@ def quantize_blocks(
 
     The values may be absent. If `levels` is None, the least value goes to the scale and the greatest to the zero.
     """
-    _overlap(OVERLAP)
+    overlap(OVERLAP)
     down, across = tl.maximum(tl.cdiv(size[0], block[0]), 1), tl.maximum(tl.cdiv(size[1], block[1]), 1)
     place, tile = find_tile(batch_shape, down, across, WIDE)
     top, left = tile // across * block[0], tile % across * block[1]
@@ -107,12 +108,7 @@ def quantize_blocks(
     if levels is None:
         scale, zero = low, high
     else:
-        if levels.symmetric:
-            scale = tl.div_rn(_greater(high, -low), tl.full(high.shape, levels.symmetric_top, tl.float32))
-        else:
-            scale = tl.div_rn(high - low, tl.full(high.shape, levels.highest - levels.lowest, tl.float32))
-        scale = tl.where(high == low, 1, _greater(scale, tl.full(high.shape, levels.least_scale, tl.float32)))
-        scale = scale.to(target.scale.pointer.dtype.element_ty).to(tl.float32)
+        scale = _scale_for(_greater(high, -low) if levels.symmetric else high - low, target, levels)
         if levels.symmetric:
             zero = tl.full(high.shape, 0 if target.zero.pointer is None else 8, tl.float32)
         else:
@@ -135,6 +131,31 @@ def quantize_blocks(
 
 
 @jit
+def quantize_few_rows(
+    source: Matrix,
+    target: Operand,
+    levels: Levels,
+    size: tl.tuple,
+    ROW: tl.constexpr,
+    PART: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Gives each row of at most ROW a symmetric scale, with the least delay, since a product is waiting.
+
+    Each block of threads reads a whole row at once to find the scale, and divides only one PART of it.
+    """
+    parts, origin = tl.cdiv(size[1], PART), tl.zeros((1, 1), tl.int32)
+    row, part = tl.program_id(0) // parts + origin, tl.program_id(0) % parts
+    cols = part * PART + tl.arange(0, PART)[None, :]
+    overlap(OVERLAP)
+    whole = load(source, (0,), row, tl.arange(0, ROW)[None, :], size)
+    x = whole if PART == ROW else load(source, (0,), row, cols, size)
+    scale = _scale_for(_greatest(tl.abs(whole.to(tl.float32)), True), target, levels)
+    _store_codes(x.to(tl.float32), scale, 0.0, target.elements, levels, (0,), row, cols, size)
+    store(target.scale, (0,), row, part + origin, (size[0], 1), scale)
+
+
+@jit
 def quantize_by_scales(
     source: Matrix,
     target: Operand,
@@ -148,7 +169,7 @@ def quantize_by_scales(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Quantizes with the scales and zero points that are in `target` already, or with `factor` as the one scale."""
-    _overlap(OVERLAP)
+    overlap(OVERLAP)
     place, rows, first = find_elements(batch_shape, size, ROWS, COLS, WIDE)
     cols, scale, zero = first + tl.arange(0, COLS)[None, :], factor, 0.0
     if target.scale.pointer is not None:
