@@ -69,6 +69,43 @@ def test_the_dense_operator_passes_opcheck(torch, left, right):
     assert set(results.values()) == {"SUCCESS"}
 
 
+def by_group(torch, a, b, bias, ends, activation=None):
+    rows = map(slice, [0, *ends], ends)
+    parts = [ACTIVATIONS[activation](a[own] @ b[i] + bias.expand(len(b), -1)[i]) for i, own in enumerate(rows)]
+    return torch.cat([*parts, torch.zeros_like(a[ends[-1] :, :1]).expand(-1, b.shape[-1])])
+
+
+@pytest.mark.parametrize("bias_shape", [(5,), (3, 5)])
+def test_grouped_products_and_their_gradients_match_torch(torch, bias_shape):
+    shapes, ends = [(9, 4), (3, 4, 5), bias_shape], [2, 2, 8]
+    a, b, bias = leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    offsets, gradient = torch.tensor(ends, dtype=torch.int32), torch.randn(9, 5, dtype=torch.float64)
+    got = unigemm.torch.matmul(a, b, bias=bias, activation="silu", offsets=offsets)
+    want = by_group(torch, a, b, bias, ends, "silu")
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(torch.autograd.grad(got, leaves, gradient), torch.autograd.grad(want, leaves, gradient))
+    results = torch.library.opcheck(torch.ops.unigemm.matmul, (a, b, bias, 1.0, "silu", None, "full", offsets))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype", ["int4", "int8"])
+def test_a_layer_of_experts(torch, dtype):
+    def experts():
+        weight = unigemm.quantize(torch.randn(3, 8, 65).mT, dtype, block=(32, 1))
+        return unigemm.torch.Linear(weight, torch.nn.Parameter(torch.randn(3, 8)))
+
+    layer, loaded, x, ends = experts(), experts(), torch.randn(9, 65, requires_grad=True), [2, 2, 8]
+    offsets, leaves = torch.tensor(ends), (x, layer.bias)
+    got, want = layer(x, offsets), by_group(torch, x, layer.weight.dequantize(), layer.bias, ends)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(torch.autograd.grad(got.sum(), leaves), torch.autograd.grad(want.sum(), leaves))
+    loaded.load_state_dict(layer.state_dict())
+    with torch.no_grad():
+        assert torch.equal(torch.compile(loaded, fullgraph=True)(x, offsets), got)
+        with pytest.raises(unigemm.InvalidProblem, match="pass offsets"):
+            layer(x)
+
+
 def test_traced_results_have_the_dtype_of_real_ones(torch):
     for dtype, result in [(torch.int8, torch.int32), (torch.bfloat16, torch.bfloat16)]:
         real, traced = (torch.ones(2, 2, dtype=dtype, device=device) for device in (None, "meta"))

@@ -24,14 +24,15 @@ def _tracing() -> bool:
 class Linear(torch.nn.Module):
     """`x @ weight + bias` for `Quantized` weights of [in_features, out_features], in the dtype of `x`.
 
-    `activations` names an 8-bit dtype to which each row of `x` is quantized first, with a scale of its own.
+    `activations` names an 8-bit dtype to which each row of `x` is quantized first, with a scale of its own. Weights
+    of [experts, in_features, out_features] make it a grouped product, which is called with `offsets`.
     """
 
     def __init__(self, weight: Quantized, bias: torch.Tensor | None = None, *, activations: object = None) -> None:
         super().__init__()
         self._adopt(weight, activations)
-        self.in_features, self.out_features = weight.shape
-        if bias is not None and bias.shape != (self.out_features,):
+        self.in_features, self.out_features = weight.shape[-2:]
+        if bias is not None and bias.shape not in ((self.out_features,), (*weight.shape[:-2], self.out_features)):
             raise InvalidProblem(
                 f"bias has shape {tuple(bias.shape)}, but the weights have {self.out_features} columns"
             )
@@ -39,8 +40,8 @@ class Linear(torch.nn.Module):
         self.register_parameter("bias", bias if is_parameter else torch.nn.Parameter(bias, requires_grad=False))
 
     def _adopt(self, weight: Quantized, activations: object) -> None:
-        if not (isinstance(weight, Quantized) and len(weight.shape) == 2):
-            raise InvalidProblem("weight must be one Quantized matrix; unigemm.quantize and load_weights make them")
+        if not (isinstance(weight, Quantized) and len(weight.shape) in (2, 3)):
+            raise InvalidProblem("weight must be one Quantized matrix, or a stack; unigemm.quantize makes them")
         self.activations = None if activations is None else dtype_name(activations, "activations", (*FP8, "int8"))
         self._weight = in_torch(weight)
         arrays, self._layout = taken_apart(self._weight)
@@ -59,12 +60,14 @@ class Linear(torch.nn.Module):
             for name, (array, pointer) in zip(_BUFFERS, self._places, strict=True)
         )
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
         x, bias = entering(x), self.bias
         learning = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
         if learning or _tracing() or not self._in_place():
-            return quantized_linear(x, bias, self.codes, self.scales, self.zeros, self._layout, self.activations)
-        return linear(x, self._weight, bias, self.activations)  # spares the host an operator's dispatch
+            return quantized_linear(
+                x, bias, self.codes, self.scales, self.zeros, self._layout, self.activations, offsets
+            )
+        return linear(x, self._weight, bias, self.activations, offsets)  # spares the host an operator's dispatch
 
     def extra_repr(self) -> str:
         return f"{self._weight!r}, bias={self.bias is not None}, activations={self.activations}"

@@ -15,16 +15,22 @@ from unigemm.layout import ArraySpec, OperandSpec
 from unigemm.quantization import quantize
 from unigemm.quantized import Quantized, make_8bit
 from unigemm.storage import stored_arrays
-from unigemm.torch.dense import matmul
+from unigemm.torch.dense import bias_gradient, matmul
 
 
-def linear(x: Any, weight: Quantized, bias: Any, activations: str | None) -> Any:
+def _as_rows(x: Any) -> Any:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def linear(x: Any, weight: Quantized, bias: Any, activations: str | None, offsets: Any) -> Any:
     """`x @ weight + bias` in the dtype of `x`, whose rows are first quantized to `activations` if that is given."""
     if not x.ndim:
-        raise InvalidProblem(f"x is one number; give it a last axis of {weight.shape[0]}")
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        raise InvalidProblem(f"x is one number; give it a last axis of {weight.shape[-2]}")
+    if offsets is None and len(weight.shape) > 2:
+        raise InvalidProblem(f"the weights have {weight.shape[0]} experts; pass offsets, to say which rows are whose")
+    rows = _as_rows(x)
     left = quantize(rows, activations, block=(1, -1)) if activations else rows
-    result = running.matmul(left, weight, bias=bias, out_dtype=x.dtype)
+    result = running.matmul(left, weight, bias=bias, out_dtype=x.dtype, offsets=offsets)
     # Autograd would forbid changing a view in place, as ReLU often does.
     return result if x.ndim == 2 else torch.ops.aten._unsafe_view(result, (*x.shape[:-1], weight.shape[-1]))
 
@@ -77,9 +83,10 @@ def quantized_linear(
     zeros: torch.Tensor | None,
     layout: str,
     activations: str | None,
+    offsets: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`linear`, on what `taken_apart` gives."""
-    return linear(x, put_together((codes, scales, zeros), layout), bias, activations)
+    return linear(x, put_together((codes, scales, zeros), layout), bias, activations, offsets)
 
 
 @torch.library.custom_op("unigemm::dequantize", mutates_args=())
@@ -90,7 +97,9 @@ def _dequantize(
 
 
 @quantized_linear.register_fake
-def _result_like(x: Any, bias: Any, codes: Any, scales: Any, zeros: Any, layout: str, activations: Any) -> Any:
+def _result_like(
+    x: Any, bias: Any, codes: Any, scales: Any, zeros: Any, layout: str, activations: Any, offsets: Any = None
+) -> Any:
     return x.new_empty((*x.shape[:-1], _read(layout)[0][-1]))
 
 
@@ -100,16 +109,20 @@ def _weights_like(codes: Any, scales: Any, zeros: Any, layout: str, dtype: Any) 
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[1:5])
+    ctx.save_for_backward(inputs[7], *inputs[1:5])
     ctx.layout = inputs[5]
 
 
 def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
     """The rounding of `x` to `activations` counts as no change, and the weights are constants."""
-    bias, *arrays = ctx.saved_tensors
-    of_x = matmul(gradient, _dequantize(*arrays, ctx.layout, gradient.dtype).T) if ctx.needs_input_grad[0] else None
-    of_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if bias is not None and ctx.needs_input_grad[1] else None
-    return of_x, of_bias, None, None, None, None, None
+    offsets, bias, *arrays = ctx.saved_tensors
+    rows, of_x, of_bias = _as_rows(gradient), None, None
+    if ctx.needs_input_grad[0]:
+        weights = _dequantize(*arrays, ctx.layout, gradient.dtype)
+        of_x = matmul(rows, weights.mT, offsets=offsets).reshape(*gradient.shape[:-1], weights.shape[-2])
+    if bias is not None and ctx.needs_input_grad[1]:
+        of_bias = bias_gradient(rows, bias, offsets)
+    return of_x, of_bias, None, None, None, None, None, None
 
 
 quantized_linear.register_autograd(_gradients, setup_context=_remember)
