@@ -54,7 +54,7 @@ def stack(parts: Sequence[Stored], factors: Sequence[float]) -> tuple[Stored, fl
         raise InvalidProblem(f"matrix {odd} is {kinds[odd]}, but the first is {kinds[0]}; quantize them all alike")
     parts = [in_portable_packing(part) for part in parts]
     shape, ones = (len(parts), *model.values.shape), [1.0] * len(parts)
-    grid, absent = grid_shape(shape, model.block), (None, 0)
+    grid = grid_shape(shape, model.block)
 
     if four_bit := model.values.dtype in FOUR_BIT:
         values = ArraySpec.packed(model.values.dtype, shape)
@@ -63,12 +63,12 @@ def stack(parts: Sequence[Stored], factors: Sequence[float]) -> tuple[Stored, fl
     scale, zero = (array and ArraySpec.dense(array.dtype, grid) for array in (model.scale, model.zero))
     if folded := len(set(factors)) > 1:
         scale = scale if scale and scale.dtype == "float64" else ArraySpec.dense("float32", grid)
-    arrays, pointers = zip(
+    made: list[tuple[Any, int]] = [
         _stacked_codes(parts, values) if four_bit else _stacked(parts, 0, values, ones),
-        _stacked(parts, 1, scale, factors if folded else ones) if scale else absent,
-        _stacked(parts, 2, zero, [1 if part.operand.zero else _INT4_ZERO for part in parts]) if zero else absent,
-        strict=True,
-    )
+        _stacked(parts, 1, scale, factors if folded else ones) if scale else (None, 0),
+        _stacked(parts, 2, zero, [1 if part.operand.zero else _INT4_ZERO for part in parts]) if zero else (None, 0),
+    ]
+    arrays, pointers = zip(*made, strict=True)
     operand = OperandSpec(values, scale, zero, model.block, parts[0].operand.packing)
     stacked = Stored(operand, arrays, pointers, parts[0].library, parts[0].device)
     return in_best_packing(stacked) if four_bit else stacked, 1.0 if folded else factors[0]

@@ -52,13 +52,12 @@ class Arguments:
         )
 
     def integer(self, value: int, multiple_of: int = 1) -> Number:
-        """An index, known to be a multiple of `multiple_of` if it is one."""
-        return Number(value, "i64" if self.wide else "i32", multiple_of if value % multiple_of == 0 else 1)
+        """An index, known to be a multiple of as much of `multiple_of` as divides it."""
+        return Number(value, "i64" if self.wide else "i32", math.gcd(value, multiple_of))
 
     def size(self, value: int, *, contiguous: bool = True) -> Number:
         """The length of an axis. Loads along a contiguous one are vectors only if it is known to hold whole ones."""
-        known = math.gcd(value, FULL_ALIGNMENT) if contiguous else 1
-        return self.integer(value, known if known >= 4 else 1)
+        return self.integer(value, FULL_ALIGNMENT if contiguous else 1)
 
     def batch_shape(self, shape: Shape) -> tuple[object, ...]:
         """The batch axes of an array of this shape; there is always one at least."""
