@@ -24,9 +24,11 @@ def capture(calls, launches):
             call()
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.stream(stream):  # `torch.cuda.graph` would also collect garbage, which takes longer than all else
+        graph.capture_begin()
         for turn in range(launches):
             calls[turn % len(calls)]()
+        graph.capture_end()
     return graph
 
 
@@ -39,7 +41,7 @@ def in_turns(measures, rounds=ROUNDS):
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
-def device_us(rivals, launches=16):
+def device_us(rivals, launches=16, rounds=ROUNDS):
     """The device time of one launch for each rival, which is a list of calls on different operands."""
     import torch
 
@@ -58,7 +60,7 @@ def device_us(rivals, launches=16):
 
         return replay
 
-    return in_turns({name: replayer(calls) for name, calls in rivals.items()})
+    return in_turns({name: replayer(calls) for name, calls in rivals.items()}, rounds)
 
 
 def wall_us(rivals, calls=1, before=lambda: None, rounds=ROUNDS):

@@ -83,7 +83,11 @@ def _in_turn(calls: Sequence[Call], count: int) -> None:
 
 
 def time_in_turns(
-    rivals: Mapping[Name, Sequence[Call]], device: Device, library: Library, rounds: int = 7
+    rivals: Mapping[Name, Sequence[Call]],
+    device: Device,
+    library: Library,
+    rounds: int = 7,
+    round_us: float = _ROUND_US,
 ) -> dict[Name, Timing]:
     """Times each rival, given as one call for each of the `cold_problems`.
 
@@ -97,7 +101,7 @@ def time_in_turns(
         for name, calls in rivals.items():
             calls[0]()  # any first use, with its checks, stays out of the times and out of the graph
             once_us = device.time_us(calls[0], stream)
-            count = max(1, min(_MOST_LAUNCHES, round(_ROUND_US / max(once_us, 1e-3))))
+            count = max(1, min(_MOST_LAUNCHES, round(round_us / max(once_us, 1e-3))))
             # A graph always starts from the first copy, so it must go through them all for that one to be cold.
             count = ceil_div(count, len(calls)) * len(calls) if on_gpu or count > 1 else count
             work: Call = functools.partial(_in_turn, calls, count)

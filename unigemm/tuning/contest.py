@@ -29,6 +29,7 @@ from unigemm.verification.tolerances import allowance
 _SLACK = 3.0  # routes estimated within this factor of the best are tried
 _HEAT = 8  # candidates that are timed together
 _FINALISTS = 3
+_ROUND_US = 300  # enough to tell candidates apart that differ by _CLEAR_LEAD
 _CLEAR_LEAD = 0.98  # what a candidate's time must be below, as a share of the untuned choice's, to replace it
 _MOST_COMPARED, _MOST_COMPARED_FLOPS = 1 << 22, 1 << 34  # up to which every element of a winner is checked
 
@@ -159,7 +160,7 @@ class _Contest:
         arguments = [[*problem._pointers[:-1], workspace] for problem in self.cold]
         rivals = {key: [functools.partial(launch, self.steps[key], x) for x in arguments] for key in keys}
         try:
-            timings = time_in_turns(rivals, self.device, self.library, rounds)
+            timings = time_in_turns(rivals, self.device, self.library, rounds, _ROUND_US)
         except Exception as error:
             if len(keys) > 1:  # alone, the one at fault shows itself
                 return {key: timing for one in keys for key, timing in self.time([one], rounds).items()}
