@@ -67,7 +67,7 @@ def scripted(cache, install, monkeypatch):
     module.unigemm_offers, module.all_algorithms = unigemm_offers, lambda spec, device: [None, *KERNELS, *HIDDEN]
     install(module, "several")
 
-    def clock(rivals, device, library, rounds):
+    def clock(rivals, device, library, rounds, round_us):
         return {key: contest.Timing((KERNELS | HIDDEN).get(key[1], (0, 50.0))[1], 0, 0) for key in rivals}
 
     monkeypatch.setattr(contest, "time_in_turns", clock)

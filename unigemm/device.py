@@ -145,6 +145,10 @@ class Device(abc.ABC):
         """
         raise Unsupported(f"{self.name} runs no compiled kernels")
 
+    def fixed_launcher(self, image: KernelImage, blocks: int, parameters: int, stream: int) -> Callable[[], int]:
+        """The same for one stream and any threads. It returns 0, or else has not launched, as in another context."""
+        return lambda: 1
+
 
 class HostDevice(Device):
     """The CPU, whose memory the core reads for itself."""

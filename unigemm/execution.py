@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from unigemm.arrays.library import Library, allocation_error, check_fits
 from unigemm.device import Device
 from unigemm.errors import BackendError, OutOfMemory, UnigemmError
-from unigemm.hookspec import Launch, Step
+from unigemm.hookspec import Fix, Launch, Step
 
 
 class Runner:
@@ -14,11 +14,12 @@ class Runner:
     Each launch takes its workspace from the library's stream-ordered pool, so streams and graphs never share one.
     """
 
-    __slots__ = ("_allocate", "_device", "_launch", "_library", "_name", "_nbytes")
+    __slots__ = ("_allocate", "_device", "_launch", "_library", "_name", "_nbytes", "fix")
 
     def __init__(self, name: str, step: Step, library: Library, device: Device) -> None:
         self._name, self._launch, self._nbytes = name, step.launch, step.workspace_bytes
         self._library, self._device = library.owner(device), device
+        self.fix: Fix | None = None if self._nbytes else getattr(step.launch, "fix", None)
         if self._nbytes:
             check_fits(self._nbytes, device, f"the scratch memory of {name}")
             self._allocate = self._library.allocator("uint8", (self._nbytes,), device)

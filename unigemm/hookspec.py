@@ -16,6 +16,9 @@ hookimpl = pluggy.HookimplMarker("unigemm")
 # Puts work on a stream, given its pointers and last its workspace. It may be called from several threads at once,
 # and during graph capture: it must not synchronise, allocate device memory or keep the pointers.
 Launch = Callable[[Sequence[int], int], None]
+# A Launch may have an attribute `fix`, which makes a quicker call for one set of pointers and one stream. That call
+# needs no current device, and returns 0 once it has launched. Otherwise it has done nothing, and the Launch is used.
+Fix = Callable[[Sequence[int], int], Callable[[], int]]
 
 
 class Refusal(NamedTuple):

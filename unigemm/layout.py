@@ -109,13 +109,18 @@ class ArraySpec(NamedTuple):
         return 0 < down < across or (down == 1 and across == 0)
 
     @property
+    def vector_bytes(self) -> int:
+        """The alignment with which all its rows or columns start, or 1 if they are not contiguous and in order."""
+        lines = self.T if self.column_major else self
+        if (lines.shape[-1] > 1 and lines.strides[-1] != 1) or any(stride < 0 for stride in lines.strides[:-1]):
+            return 1
+        bits = DTYPES[self.dtype].bits
+        return max(1, math.gcd(8 * self.alignment, *(stride * bits for stride in lines.strides[:-1])) // 8)
+
+    @property
     def vectorizable(self) -> bool:
         """Whether it is made of contiguous rows or columns that all start fully aligned."""
-        lines = self.T if self.column_major else self
-        if self.alignment < FULL_ALIGNMENT or (lines.shape[-1] > 1 and lines.strides[-1] != 1):
-            return False
-        bits = DTYPES[self.dtype].bits
-        return all(stride >= 0 and stride * bits % (8 * FULL_ALIGNMENT) == 0 for stride in lines.strides[:-1])
+        return self.vector_bytes == FULL_ALIGNMENT
 
     def broadcast_to(self, shape: Sequence[int]) -> "ArraySpec":
         """The view of this shape, to which the array must broadcast."""

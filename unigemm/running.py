@@ -1,9 +1,11 @@
 """run, matmul and plan."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from unigemm.cache import BoundedCache
 from unigemm.dispatch import Choice, Dispatcher
 from unigemm.errors import InvalidProblem
 from unigemm.problem import GemmProblem
@@ -12,6 +14,8 @@ from unigemm.spec import GemmSpec
 from unigemm.trust import algo_name
 from unigemm.validation import Form
 from unigemm.verification.check import as_problem
+
+_MOST_FIXED_LAUNCHES = 64  # of one plan, which has one for each stream
 
 
 def run(
@@ -75,12 +79,14 @@ def _on_stream(form: Form, stream: Any) -> AbstractContextManager[object]:
 class Plan:
     """A problem with its kernel chosen and compiled. Calling it launches the product."""
 
-    __slots__ = ("_direct", "_options", "_problem")
+    __slots__ = ("_direct", "_fixed", "_options", "_out", "_problem")
 
     def __init__(self, problem: GemmProblem, **options: Any) -> None:
         self._problem, self._options = as_problem(problem), options
         plain = options["tolerances"] is None and options["stream"] is None
         self._direct = (options["backend"], options["algo"], options["verify"]) if plain else None
+        self._out = None if problem._form.library.foreign else problem.out
+        self._fixed: BoundedCache[Callable[[], int]] = BoundedCache(_MOST_FIXED_LAUNCHES)
         with _on_stream(problem._form, options["stream"]):
             self._choice()
 
@@ -102,10 +108,22 @@ class Plan:
             problem = problem._with((a, b, c, bias, out_scale, out, offsets))
         if problem._form.changed(problem._held, problem._pointers):
             problem = problem._current()
-        choice = problem._form.trusted.get(self._direct)
-        if choice and stream is None and not RECORDINGS:
-            return problem._launch(choice.runner)
-        return run(problem, **(self._options if stream is None else self._options | {"stream": stream}))
+        form = problem._form
+        choice = form.trusted.get(self._direct)
+        if choice is None or stream is not None or RECORDINGS:
+            return run(problem, **(self._options if stream is None else self._options | {"stream": stream}))
+        runner, result = choice.runner, self._out
+        if runner.fix and result is not None and problem is self._problem:
+            key = runner, form.stream()
+            launch = self._fixed.get(key) or self._fixed.add(key, runner.fix(problem._pointers, key[1]))
+            if not launch():
+                if form.write_notice:
+                    form.write_notice(result)
+                return result
+        return problem._launch(runner)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Plan, **self._options), (self._problem,)
 
     def _choice(self) -> Choice:
         options = self._options

@@ -1,5 +1,9 @@
 """Products on side streams and in graphs, and at sizes beyond 32-bit indices."""
 
+import concurrent.futures
+import contextlib
+import itertools
+
 import numpy as np
 import pytest
 from oracle import assert_right, expected, host
@@ -123,3 +127,52 @@ def test_offsets_beyond_32_bits(gpu, backend):
     a[...] = small.a
     problem = GemmProblem(a, small.b, bias=small.bias)
     assert_right(problem, unigemm.run(problem, backend=backend), expected(small))
+
+
+@pytest.mark.parametrize("text", [text for backend, text in PRODUCTS if backend == "triton"])
+def test_a_plan_with_out_follows_streams_threads_graphs_and_other_calls(gpu, text):
+    spec = GemmSpec.parse(text)
+    problem, other = gpu.random(spec), gpu.random(spec, 1)
+    problem = problem.replace(out=unigemm.run(problem, backend="triton"))
+    planned, seeds = unigemm.plan(problem, backend="triton"), itertools.count(2)
+
+    def on_new_data(launch):
+        later = gpu.random(spec, next(seeds))
+        gpu.delay()
+        overwrite(gpu, activations(problem), activations(later))
+        launch()
+        gpu.synchronize()
+        assert_right(problem, problem.out)
+
+    def in_a_new_thread():
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            assert pool.submit(planned).result() is problem.out
+
+    on_new_data(planned)
+    assert_right(other, unigemm.run(other, backend="triton"))  # the same kernel, on other arrays
+    with gpu.using(gpu.new_stream()):
+        on_new_data(planned)
+    on_new_data(planned)
+    on_new_data(in_a_new_thread)
+    on_new_data(gpu.capture(planned)[1])
+
+
+def test_a_plan_runs_while_another_cuda_context_is_current(gpu):
+    if not gpu.device.startswith("cuda"):
+        pytest.skip("contexts are CUDA's")
+    from cuda.bindings import driver
+
+    a, out = gpu.array(np.ones((16, 16)), "float16"), gpu.array(np.zeros((16, 16)), "float16")
+    planned = unigemm.plan(GemmProblem(a, a, out=out), backend="triton", verify=False)
+    version_13 = [None] * (driver.CUDA_VERSION >= 13000)
+    for stream in contextlib.nullcontext(), gpu.using(gpu.new_stream()):
+        with stream:
+            planned(), planned()
+            out[...] = 0
+            gpu.synchronize()
+            _, context = driver.cuCtxCreate(*version_13, 0, 0)
+            planned()
+            assert int(driver.cuCtxGetCurrent()[1]) == int(context)
+            driver.cuCtxDestroy(context)
+            gpu.synchronize()
+            assert (host(out) == 16).all()

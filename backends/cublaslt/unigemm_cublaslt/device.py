@@ -35,6 +35,11 @@ def check(returned: Sequence[Any]) -> Any:
     raise kind(f"the CUDA driver reports {status.name}")
 
 
+@functools.cache
+def _driver_library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def find_devices() -> list[Device] | Refusal:
     """Every CUDA device, or why there is none."""
     try:
@@ -216,8 +221,8 @@ class CudaDevice(Device):
                 self._functions[image] = function
             return self._functions[image]
 
-    def launcher(self, image: KernelImage, blocks: int, parameters: int) -> Callable[[int], None]:
-        function, config = self._function(image), driver.CUlaunchConfig()
+    def _configuration(self, image: KernelImage, blocks: int) -> Any:
+        config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = image.threads, 1, 1
         config.sharedMemBytes = image.shared_bytes
@@ -234,7 +239,20 @@ class CudaDevice(Device):
             attributes.append(cluster)
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
-        call = functools.partial(driver.cuLaunchKernelEx, config, function, parameters, 0)
+        return config
+
+    def fixed_launcher(self, image: KernelImage, blocks: int, parameters: int, stream: int) -> Callable[[], int]:
+        config = self._configuration(image, blocks)
+        config.hStream = stream
+        # The binding would convert each argument again at each call. The driver refuses a function in a wrong context.
+        addresses = config.getPtr(), int(self._function(image)), parameters, None
+        call = functools.partial(_driver_library().cuLaunchKernelEx, *map(ctypes.c_void_p, addresses))
+        vars(call)["config"] = config
+        return call
+
+    def launcher(self, image: KernelImage, blocks: int, parameters: int) -> Callable[[int], None]:
+        config = self._configuration(image, blocks)
+        call = functools.partial(driver.cuLaunchKernelEx, config, self._function(image), parameters, 0)
         last_stream = 0
 
         def launch(stream: int) -> None:

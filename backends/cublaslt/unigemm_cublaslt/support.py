@@ -9,6 +9,8 @@ from unigemm.layout import FULL_ALIGNMENT, MOST_PITCH_BYTES
 _LAUNCH_US = 3.0
 # How much longer than the floor, as measured on an H100.
 _SLOWDOWN = {"unaligned": 4.0, "vector": 1.35, "1x128": 1.5, "128x128": 1.5}
+# Its kernels for unaligned matrices do not load ahead, and split only a k beyond about this.
+_UNALIGNED_US_PER_K, _UNSPLIT_K = 0.008, 1024
 _TF32_SHARE = 0.5  # of the float16 rate
 
 
@@ -64,5 +66,6 @@ def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
     along_k = call.a.transposed and not call.b.transposed
     if (not aligned and (spec.a.itemsize <= 2 or uses_tf32(spec))) or (spec.a.dtype == "int8" and not along_k):
         time *= _SLOWDOWN["unaligned"]
+        time += _UNALIGNED_US_PER_K * min(spec.k, _UNSPLIT_K) if min(spec.m, spec.n) > 64 else 0
     launches = call.batch if call.needs_loop else 1
     return launches * _LAUNCH_US + time * _SLOWDOWN.get(call.a_scale.mode if call.a_scale else "", 1)

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -117,11 +117,39 @@ class KernelCall(NamedTuple):
         threads, overlaps = about.num_warps * about.target.warp_size, bool(self.options.get("launch_pdl"))
         image = KernelImage(compiled.kernel, about.name, threads, shared, overlaps, self.cluster)
 
-        # Each argument has a cell of eight bytes. The first cells take a launch's pointers, all in one step.
         passed = [leaf for _, leaf in _leaves(self.arguments, ()) if isinstance(leaf, _Passed)]
-        cells = (ctypes.c_uint64 * (_MOST_POINTERS + len(passed) + _TRITON_SCRATCH_POINTERS))()
         with device.current():
-            encoded = {leaf: EncodedMap(leaf) for leaf in passed if isinstance(leaf, TensorMap)}
+            parameters = _Parameters(passed)
+            start = device.launcher(image, self.blocks, parameters.address)
+        lock = threading.Lock()
+
+        def launch(pointers: Sequence[int], stream: int) -> None:
+            with lock:
+                if pointers != parameters.pointers:
+                    parameters.point_to(pointers)
+                start(stream)
+
+        def fix(pointers: Sequence[int], stream: int) -> Callable[[], int]:
+            with device.current():
+                own = _Parameters(passed)
+                own.point_to(pointers)
+                fixed = device.fixed_launcher(image, self.blocks, own.address, stream)
+            vars(fixed)["parameters"] = own  # which it knows only by their address
+            return fixed
+
+        vars(launch)["fix"] = fix
+        return launch
+
+
+class _Parameters:
+    """A kernel's arguments as the driver reads them, through the `void *[]` at `address`."""
+
+    __slots__ = ("_cells", "_maps", "_places", "address", "pointers")
+
+    def __init__(self, passed: Sequence[_Passed]) -> None:
+        # Each argument has a cell of eight bytes. The first cells take a launch's pointers, all in one step.
+        self._cells = cells = (ctypes.c_uint64 * (_MOST_POINTERS + len(passed) + _TRITON_SCRATCH_POINTERS))()
+        encoded = {leaf: EncodedMap(leaf) for leaf in passed if isinstance(leaf, TensorMap)}
         places = []
         for cell, leaf in enumerate([*passed, *[Number(0, "i64")] * _TRITON_SCRATCH_POINTERS], _MOST_POINTERS):
             if isinstance(leaf, Number):
@@ -129,25 +157,17 @@ class KernelCall(NamedTuple):
             place = ctypes.addressof(cells) + 8 * (leaf.slot if isinstance(leaf, Pointer) else cell)
             # Triton follows a map with its sizes and strides, which our kernels do not read.
             places += [encoded[leaf].address, *[place] * 4] if isinstance(leaf, TensorMap) else [place]
-        parameters = (ctypes.c_void_p * len(places))(*places)
-        with device.current():
-            start = device.launcher(image, self.blocks, ctypes.addressof(parameters))
-        store, lock, maps = _POINTER_STORES, threading.Lock(), tuple(encoded.values())
-        stored: list[int] = []  # the pointers that the arguments now hold
+        self._maps, self._places = tuple(encoded.values()), (ctypes.c_void_p * len(places))(*places)
+        self.address = ctypes.addressof(self._places)
+        self.pointers: list[int] = []  # that the arguments now hold
 
-        def launch(pointers: Sequence[int], stream: int, _alive: object = parameters) -> None:
-            nonlocal stored
-            with lock:
-                if pointers != stored:
-                    stored = []
-                    store[len(pointers)](cells, 0, *pointers)
-                    for each in maps:
-                        if pointers[each.slot] != each.pointer:
-                            each.move_to(pointers[each.slot])
-                    stored = list(pointers)
-                start(stream)
-
-        return launch
+    def point_to(self, pointers: Sequence[int]) -> None:
+        self.pointers = []  # so that an error here leaves none that look stored
+        _POINTER_STORES[len(pointers)](self._cells, 0, *pointers)
+        for each in self._maps:
+            if pointers[each.slot] != each.pointer:
+                each.move_to(pointers[each.slot])
+        self.pointers = list(pointers)
 
 
 _POINTER_STORES = [struct.Struct(f"{count}Q").pack_into for count in range(_MOST_POINTERS + 1)]

@@ -14,7 +14,18 @@ _LAUNCH_US = 2.3
 _STEP_US = 0.15  # of one trip through the k loop, however little it does
 _MEMORY_EFFICIENCY = 0.55
 _MATH_EFFICIENCY = {"dense": 0.45, "decoded": 0.3}
-_UNALIGNED_SLOWDOWN = 4.0
+_LEAST_WAVE_US = 0.45  # of tiles that hold next to nothing
+_UNALIGNED_SLOWDOWN = {16: 1.0, 8: 1.3, 4: 3.0, 2: 4.0, 1: 4.0}  # by the bytes that one load can take
+
+# A small 16-bit product is one wave of tiles that wait for memory, so it takes the smallest tile that makes one wave.
+# These are (m, n, k, warps). Operands that load in narrow pieces need shallower tiles, or their addresses spill.
+_FEWEST_ROWS_TILE = 16, 32, 128, 4
+_SMALL_TILES = [(32, 32, 64, 4), (32, 64, 128, 4), (64, 64, 128, 4)]
+_NARROW_TILES = [_FEWEST_ROWS_TILE, (32, 64, 64, 4), (64, 64, 64, 8)]
+_MOST_SMALL_BYTES = 3 << 20
+# Its time on an H100: to start, to store 64x64, and for 128 of k by tiles of 16 rows or of more.
+_SMALL_START_US, _SMALL_STORE_US, _SMALL_STEP_US = 1.2, 0.45, (0.27, 0.42)
+_SMALL_SLOWDOWN = {16: 1.0, 8: 2.3, 4: 3.0, 2: 4.3, 1: 4.3}
 
 
 class Tile(NamedTuple):
@@ -85,10 +96,13 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
         if _is_cdna(hardware):
             # Each of a compute unit's four 64-wide waves takes a slice of k, with one matrix instruction's tile.
             return Tile(dtype, side, side, depth, 4, 4, 2)
+    if hardware.kind == "cuda" and (tile := _small_tile(spec, hardware)):
+        return tile
     most = 128 if width <= 2 else 64
     small = spec.batch * spec.m * spec.n <= hardware.units * 32 * 32
     m = _bucket(rows, 16, 32 if small else most)
     n = 32 if small else most if _tile_count(spec, m, most) >= hardware.units else 64
+    n = _bucket(spec.n, 32, n)
     if packed and _is_cdna(hardware) and m == n == 128 and _suits_tall_tile(spec, hardware):
         m = 256
     stage_bytes = (m + n) * depth * max(width, spec.a.itemsize, spec.b.itemsize)
@@ -98,6 +112,28 @@ def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
         # The first stage is in registers. A third would leave no room in 64 KiB for a second workgroup.
         stages = 3 if hardware.shared_bytes > 64 << 10 and 2 * stage_bytes <= hardware.shared_bytes else 2
     return Tile(dtype, m, n, depth, 1, 8 if m * n >= 128 * 128 else 4, stages)
+
+
+def _vector_bytes(spec: GemmSpec) -> int:
+    return min(spec.a.vector_bytes, spec.b.vector_bytes)
+
+
+def _is_plain_16_bit(spec: GemmSpec) -> bool:
+    return spec.a.dtype == spec.b.dtype and spec.a.itemsize == 2 and spec.accumulator == "float32" and not spec.offsets
+
+
+def _small_tile(spec: GemmSpec, hardware: Hardware) -> Tile | None:
+    """The tile for a 16-bit product that makes one wave, or whose operands load in narrow pieces."""
+    if not _is_plain_16_bit(spec):
+        return None
+    narrow = _vector_bytes(spec) < 8
+    ladder = _NARROW_TILES if narrow else [_FEWEST_ROWS_TILE] * (spec.m <= 16) + _SMALL_TILES
+    fitting = [shape for shape in ladder if _tile_count(spec, *shape[:2]) <= hardware.units]
+    if not (fitting or narrow):
+        return None
+    m, n, k, warps = fitting[0] if fitting else ladder[0 if spec.m <= 16 else -1]
+    stages = min(3 if narrow else 4, hardware.shared_bytes // (2 * (m + n) * k))
+    return Tile(spec.a.dtype, m, n, k, 1, warps, stages)
 
 
 def _is_cdna(hardware: Hardware) -> bool:
@@ -118,14 +154,16 @@ def _suits_tall_tile(spec: GemmSpec, hardware: Hardware) -> bool:
 
 def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
     """The kernel's time: whole waves of tiles, each limited by memory or by arithmetic."""
-    tiles = _tile_count(spec, tile.m, tile.n)
+    waves = ceil_div(_tile_count(spec, tile.m, tile.n), hardware.units)
+    if hardware.arch == "sm_90" and waves == 1 and _is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_SMALL_BYTES:
+        steps_us = _SMALL_STEP_US[tile.m > 16] * spec.k / 128 * _SMALL_SLOWDOWN[_vector_bytes(spec)]
+        return _SMALL_START_US + _SMALL_STORE_US * tile.m * tile.n / 64**2 + steps_us
     # The cost of decoding was measured on NVIDIA only, and is no reason to give up the fused kernel elsewhere.
     decoded = spec.b.dtype != tile.math and (hardware.kind == "cuda" or spec.b.dtype not in FOUR_BIT)
     efficiency = _MATH_EFFICIENCY["decoded" if decoded else "dense"]
     tile_us = 2 * tile.m * tile.n * spec.k / (hardware.flops_per_us[tile.math] / hardware.units * efficiency)
     traffic_us = spec.traffic_bytes / (hardware.bytes_per_us * _MEMORY_EFFICIENCY)
-    time = max(ceil_div(tiles, hardware.units) * tile_us, traffic_us)
+    time = max(waves * tile_us, traffic_us)
     along_k = not spec.a.column_major and (spec.b.column_major or spec.n == 1)
-    if not (spec.a.vectorizable and spec.b.vectorizable and (along_k or DTYPES[tile.math].bits > 8)):
-        time *= _UNALIGNED_SLOWDOWN
-    return _LAUNCH_US + time + _STEP_US * ceil_div(spec.k, tile.k * tile.slices)
+    time *= _UNALIGNED_SLOWDOWN[_vector_bytes(spec) if along_k or DTYPES[tile.math].bits > 8 else 1]
+    return _LAUNCH_US + max(time, (waves - 1) * _LEAST_WAVE_US) + _STEP_US * ceil_div(spec.k, tile.k * tile.slices)
