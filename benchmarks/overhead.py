@@ -17,11 +17,13 @@ def repeated_calls(side):
     others = itertools.cycle([a, a.clone()])
     plan = unigemm.plan(GemmProblem(a, b, out=out))
     x, y = cupy.from_dlpack(a), cupy.from_dlpack(b)
+    cupy_plan = unigemm.plan(GemmProblem(x, y, out=cupy.from_dlpack(out)))
     rivals = {
         "torch.mm with out": lambda: torch.mm(a, b, out=out),
         "torch.mm": lambda: torch.mm(a, b),
         "cupy.matmul": lambda: cupy.matmul(x, y),
         "plan() with out": plan,
+        "plan() with out, with CuPy": cupy_plan,
         "plan(a=a, out=out)": lambda: plan(a=next(others), out=out),
         "run(GemmProblem(a, b))": lambda: unigemm.run(GemmProblem(a, b)),
         "matmul(a, b)": lambda: unigemm.matmul(a, b),
@@ -29,7 +31,8 @@ def repeated_calls(side):
     }
     times = wall_us(rivals, 200, torch.cuda.synchronize)
     for ours, rival, most in [
-        ("plan() with out", "torch.mm with out", 1),
+        ("plan() with out", "torch.mm with out", 0.5),
+        ("plan() with out, with CuPy", "torch.mm with out", 0.5),
         ("plan(a=a, out=out)", "torch.mm with out", None),
         ("run(GemmProblem(a, b))", "torch.mm", 1.5),
         ("matmul(a, b)", "torch.mm", None),
@@ -71,6 +74,6 @@ if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for layout in ("column-major", "row-major"):
         first_use(8192, layout)
-    for side in (64, 512):
+    for side in (64, 512, 768):
         repeated_calls(side)
     planning()

@@ -128,7 +128,9 @@ def _small_tile(spec: GemmSpec, hardware: Hardware) -> Tile | None:
         return None
     narrow = _vector_bytes(spec) < 8
     ladder = _NARROW_TILES if narrow else [_FEWEST_ROWS_TILE] * (spec.m <= 16) + _SMALL_TILES
-    fitting = [shape for shape in ladder if _tile_count(spec, *shape[:2]) <= hardware.units]
+    # Where 32x64 would take most of the units, 64x64 is quicker, since it reads less from the cache.
+    room = {(32, 64): hardware.units // 2} if spec.m > 32 else {}
+    fitting = [shape for shape in ladder if _tile_count(spec, *shape[:2]) <= room.get(shape[:2], hardware.units)]
     if not (fitting or narrow):
         return None
     m, n, k, warps = fitting[0] if fitting else ladder[0 if spec.m <= 16 else -1]
