@@ -46,6 +46,15 @@ def gpu(request):
 
 
 @pytest.fixture
+def hopper(gpu):
+    """The GPU's hardware. The test is skipped unless that is a Hopper."""
+    hardware = plugins.find_device(gpu.device).hardware
+    if hardware.arch != "sm_90":
+        pytest.skip("the GPU is not a Hopper")
+    return hardware
+
+
+@pytest.fixture
 def install(monkeypatch):
     """Gives the test a registry of its own, and returns a function that adds a plugin to it."""
     registry = plugins.Registry()

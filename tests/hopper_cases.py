@@ -1,6 +1,8 @@
 """Specs for the tests of the Hopper int4 kernel."""
 
+import unigemm
 from unigemm import GemmSpec
+from unigemm.layout import ArraySpec
 from unigemm_cublaslt.hardware import TYPICAL_CARDS
 from unigemm_triton.hopper.schedule import schedules
 from unigemm_triton.hopper.support import formats_for, record_for
@@ -16,8 +18,22 @@ def int4_spec(m, n, k, a=FP8, group=128, **changes):
     return GemmSpec(m, n, k, a=f"{a}:{-(-k // 16) * 16},1", **(row_scales | usual | changes))
 
 
+def stacked_spec(batch, m, n, k, a=FP8, **changes):
+    """A batch in which each product has its own weights."""
+    spec = int4_spec(m, n, k, a, **changes)
+    own = {role: ArraySpec.dense(array.dtype, (*batch, *array.shape)) for role, array in spec.arrays.items()}
+    own |= {"a": ArraySpec.dense(a, (*batch, m, k), pad=16), "b": ArraySpec.packed(spec.b.dtype, (*batch, k, n))}
+    return spec.replace(**own | {"bias": spec.bias and spec.bias.broadcast_to((*batch, 1, n))})
+
+
 def schedules_of(spec, hardware=H100):
     return schedules(spec, formats_for(spec, record_for(spec.right, hardware)), hardware)
+
+
+def native_plan(problem, algo=None):
+    plan = unigemm.plan(problem, backend="triton", algo=algo, verify=False)
+    assert plan.kernel.startswith("hopper") and not plan.steps
+    return plan
 
 
 def every_block(a):

@@ -4,7 +4,7 @@ import re
 import subprocess
 
 import pytest
-from hopper_cases import FORMATS, FP8, H100, every_block, int4_spec, schedules_of
+from hopper_cases import FORMATS, FP8, H100, every_block, int4_spec, schedules_of, stacked_spec
 
 from unigemm import KernelWarning
 from unigemm.absent import AbsentDevice
@@ -53,10 +53,24 @@ def test_formats(name, m, tmp_path):
     compiled(spec, schedules_of(spec)[0], tmp_path)
 
 
+@pytest.mark.parametrize("name", ["fp8 group 64", "bf16 group 32 zeros"])
+def test_groups(name, tmp_path):
+    spec = int4_spec(256, 1536, 4096, groups=64, **FORMATS[name])
+    code, spilled = compiled(spec, schedules_of(spec)[0], tmp_path)
+    assert spilled <= 16
+    assert "atom." not in code
+
+
+@pytest.mark.parametrize(("batch", "m"), [((3,), 5), ((2, 3), 200)])
+def test_batches(batch, m, tmp_path):
+    spec = stacked_spec(batch, m, 1536, 4096)
+    compiled(spec, schedules_of(spec)[0], tmp_path)
+
+
 @pytest.mark.parametrize("packs", [True, False])
 @pytest.mark.parametrize("name", ["fp8 group 32 zeros", "fp8 columns", "e5m2 unsigned", "fp16 zeros"])
 def test_repacking(name, packs):
-    weights = int4_spec(1, 1001, 1100, **FORMATS[name]).right
+    weights = int4_spec(1, 1001, 1100, groups=3, **FORMATS[name]).right
     assert calls.repack_call(weights, record_for(weights, H100), H100, packs=packs).compile(H100).kernel
 
 

@@ -3,11 +3,11 @@
 import itertools
 
 import pytest
-from hopper_cases import FORMATS, FP8, H100, int4_spec, schedules_of
+from hopper_cases import FORMATS, FP8, H100, int4_spec, schedules_of, stacked_spec
 
 from unigemm import GemmSpec
 from unigemm.absent import AbsentDevice
-from unigemm.layout import ceil_div
+from unigemm.layout import ArraySpec, ceil_div
 from unigemm.lowering.search import search
 from unigemm_triton.hopper.support import PACKING, record_for
 from unigemm_triton.hopper.variants import SHARED_BYTES, TILE_COLUMNS
@@ -49,6 +49,32 @@ def test_layers_run_as_they_are(name, m):
     assert found.steps == ()
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_groups_run_as_they_are_on_one_kernel(name):
+    specs = [int4_spec(m, 1536, 4096, groups=groups, **FORMATS[name]) for m in (2, 256, 8192) for groups in (8, 64)]
+    routes = [route(spec) for spec in specs]
+    assert {(found.offer.kernel.endswith("grouped"), found.steps) for found in routes} == {(True, ())}
+    assert len({schedules_of(spec)[0].variant for spec in specs}) == 1
+
+
+@pytest.mark.parametrize("sizes", [[0, 0, 0], [1, 1, 1], [193, 0, 193], [1, 385, 1], [600]])
+def test_the_bound_on_a_grouped_product_s_blocks_holds(sizes):
+    for beyond in 1, 193:
+        schedule = schedules_of(int4_spec(sum(sizes) + beyond, 256, 256, groups=len(sizes)))[0]
+        assert sum(ceil_div(size, schedule.variant.tokens) for size in (*sizes, beyond)) <= schedule.token_blocks
+
+
+@pytest.mark.parametrize("m", [1, 16, 200])
+@pytest.mark.parametrize("batch", [(8,), (2, 3)])
+def test_batches_of_weights_are_never_repacked(batch, m):
+    spec = stacked_spec(batch, m, 1024, 1024, "bfloat16")
+    assert route(spec).steps == ()
+    assert route(spec.replace(a=ArraySpec.dense("bfloat16", (m, 1024)).broadcast_to(spec.a.shape))).steps == ()
+    rows_outermost = ArraySpec.dense("bfloat16", (m, *batch, 1024)).strides
+    interleaved = ArraySpec.strided("bfloat16", spec.a.shape, (*rows_outermost[1:-1], rows_outermost[0], 1))
+    assert route(spec.replace(a=interleaved)).steps == ("copy a to aligned rows",) * (m > 1)
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -74,7 +100,7 @@ def test_what_the_kernel_cannot_take_is_repacked(text):
         "b=int4 b_block=[16,1]",
         "b=int4 b_zero=float16",
         "b=int4 b_scale=float64",
-        "b=int4:16384,1,256",
+        "b=int4 b_block=[-1,1] b_scale=float16:64,0,1",
     ],
 )
 def test_weights_that_stay_portable(text):

@@ -3,12 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from hopper_cases import FORMATS, FP8, every_block, int4_spec, schedules_of
+from hopper_cases import FORMATS, FP8, every_block, int4_spec, native_plan, schedules_of
 from oracle import assert_right, expected, host
 
 import unigemm
 from unigemm import GemmProblem, GemmSpec, Quantized
-from unigemm.plugins import find_device
 from unigemm_triton.hopper import offers
 from unigemm_triton.hopper.support import PACKING
 
@@ -16,19 +15,10 @@ BF16 = ml_dtypes.bfloat16
 
 
 @pytest.fixture(autouse=True)
-def hardware(gpu, monkeypatch):
+def hardware(hopper, monkeypatch):
     """Every schedule is offered, so that `algo=` can pin any."""
-    found = find_device(gpu.device).hardware
-    if found.arch != "sm_90":
-        pytest.skip("the GPU is not a Hopper")
     monkeypatch.setattr(offers, "_MOST_OFFERS", None)
-    return found
-
-
-def native_plan(problem, algo=None):
-    plan = unigemm.plan(problem, backend="triton", algo=algo, verify=False)
-    assert plan.kernel.startswith("hopper") and not plan.steps
-    return plan
+    return hopper
 
 
 @pytest.mark.parametrize(("a", "name"), [(a, name) for a in (FP8, "bfloat16") for name in every_block(a)])
@@ -66,12 +56,12 @@ def test_every_code_and_zero_point_is_exact(gpu, dtype, zeros, a, algo):
 
 
 @pytest.mark.parametrize("block", [(32, 1), (96, 1), (128, 1), (256, 24), (-1, 1), (64, -1), (-1, -1)])
-@pytest.mark.parametrize("zeros", [False, True])
-def test_packing_keeps_everything(gpu, block, zeros):
+@pytest.mark.parametrize(("zeros", "batch"), [(False, ()), (True, (3,))])
+def test_packing_keeps_everything(gpu, block, zeros, batch):
     rng, k, n = np.random.default_rng(0), 300, 83
     grid = [1 if extent < 0 else -(-size // extent) for size, extent in zip((k, n), block, strict=True)]
-    codes, scale = rng.integers(-8, 8, (k, n), "int8"), rng.standard_normal(grid).astype("float16")
-    zero = rng.integers(-8, 9, grid, "int8") if zeros else None
+    codes, scale = rng.integers(-8, 8, (*batch, k, n), "int8"), rng.standard_normal((*batch, *grid)).astype("float16")
+    zero = rng.integers(-8, 9, scale.shape, "int8") if zeros else None
     given = [None if array is None else gpu.array(array) for array in (codes, scale, zero)]
     weights = Quantized(*given, block=block, dtype="int4")
     problem = GemmProblem(gpu.array(rng.standard_normal((3, 304)), "float16")[:, :k], weights)

@@ -8,15 +8,10 @@ from oracle import assert_right, host
 
 import unigemm
 from unigemm import GemmProblem, Quantized
-from unigemm.plugins import find_device
+
+pytestmark = pytest.mark.usefixtures("hopper")
 
 BF16 = ml_dtypes.bfloat16
-
-
-@pytest.fixture(autouse=True)
-def hopper(gpu):
-    if find_device(gpu.device).hardware.arch != "sm_90":
-        pytest.skip("the GPU is not a Hopper")
 
 
 @pytest.mark.parametrize("m", [1, 16, 128, 1100])

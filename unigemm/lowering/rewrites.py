@@ -143,7 +143,10 @@ def tidy(lowered: Lowered, hardware: Hardware) -> Iterator[Lowered]:
     if spec.offsets and spec.offsets != (offsets := ArraySpec.dense("int32", spec.offsets.shape)):
         yield (lowered := lowered.change({"offsets": offsets}))
     if spec.b.dtype in FOUR_BIT:
-        copies = {} if _is_tidy(spec.a, spec.a.shape, False) else {"a": _scratch(spec.a.dtype, spec.a.shape, [spec.a])}
+        # A kernel for packed weights may read a batch as the rows of one matrix.
+        in_order = all(stride % (spec.a.strides[-2] or 1) == 0 for stride in spec.a.strides[:-2])
+        is_tidy = in_order and _is_tidy(spec.a, spec.a.shape, False)
+        copies = {} if is_tidy else {"a": _scratch(spec.a.dtype, spec.a.shape, [spec.a])}
         yield lowered.change(copies)
         if spec.a_scale and spec.a_block[1] < 0 and not spec.a_zero:
             # One float32 for each row, which is what a kernel for packed weights is likeliest to read.

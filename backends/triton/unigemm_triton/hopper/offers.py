@@ -10,7 +10,7 @@ from unigemm.errors import warn
 from unigemm.hookspec import Launch, Packing, Step
 from unigemm.layout import OperandSpec
 from unigemm_triton.hopper.schedule import Schedule, schedules
-from unigemm_triton.hopper.support import PACKING, formats_for, packed_bytes, record_for
+from unigemm_triton.hopper.support import PACKING, formats_for, matrix_count, packed_bytes, record_for
 from unigemm_triton.hopper.variants import Record
 
 _MOST_OFFERS = 4  # the runners-up are for tuning, and for when a kernel is set aside
@@ -45,7 +45,7 @@ def packing(weights: OperandSpec, device: Device) -> Packing | None:
         return None
     k, n = weights.values.shape[-2:]
     pack, unpack = (functools.partial(_repack, weights, record, device, packs) for packs in (True, False))
-    return Packing(PACKING, (packed_bytes(n, k, record), 0, 0), pack, unpack)
+    return Packing(PACKING, (matrix_count(weights) * packed_bytes(n, k, record), 0, 0), pack, unpack)
 
 
 def _schedules(spec: GemmSpec, hardware: Hardware) -> list[Schedule] | Refusal | None:

@@ -4,7 +4,7 @@ import math
 
 from unigemm import GemmSpec, Refusal
 from unigemm.device import Hardware
-from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, ceil_div
+from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, broadcasts, ceil_div
 from unigemm_triton.hopper.variants import STEP, TILE_COLUMNS, Formats, Output, Record
 
 PACKING = "hopper"
@@ -23,7 +23,7 @@ def record_for(weights: OperandSpec, hardware: Hardware) -> Record | None:
         and values.dtype in ("int4", "uint4")
         and values.size > 0
         and max(values.shape[-2:]) < _LARGEST_INDEX
-        and not any(stride for array in weights.arrays if array for stride in array.strides[:-2])
+        and all(broadcasts(grid.distinct_shape[:-2], values.distinct_shape[:-2]) for grid in (scale, zero) if grid)
         and group >= _LEAST_GROUP
         and (scale is None or scale.dtype in FLOATS)
         and weights.exact_codes
@@ -39,8 +39,29 @@ def packed_bytes(n: int, k: int, record: Record) -> int:
     return ceil_div(n, TILE_COLUMNS) * ceil_div(k, STEP) * record.nbytes
 
 
+def matrix_count(weights: OperandSpec) -> int:
+    """How many matrices are stored."""
+    return math.prod(weights.values.distinct_shape[:-2])
+
+
+def as_one_matrix(array: ArraySpec) -> ArraySpec:
+    """The matrix whose rows are those of a whole batch, and any between them. `_stacks` says whether there is one."""
+    (*batch, rows, cols), (*outer, pitch, step) = array.shape, array.strides
+    pitch = pitch if rows > 1 else math.gcd(*outer)
+    rows += sum((size - 1) * (stride // pitch) for size, stride in zip(batch, outer, strict=True) if pitch)
+    return ArraySpec(array.dtype, (rows, cols), (pitch, step), array.alignment)
+
+
+def _stacks(array: ArraySpec) -> bool:
+    """Whether each matrix of a batch starts a whole number of rows after the first."""
+    whole = as_one_matrix(array)
+    pitch = whole.strides[0]
+    steps_by_rows = all(stride > 0 < pitch and stride % pitch == 0 for stride in array.strides[:-2] if stride)
+    return steps_by_rows and whole.shape[0] < _LARGEST_INDEX
+
+
 def _has_contiguous_rows(array: ArraySpec) -> bool:
-    return (array.strides[1] == 1 or array.shape[1] == 1) and array.alignment >= array.itemsize
+    return (array.strides[-1] == 1 or array.shape[-1] == 1) and array.alignment >= array.itemsize
 
 
 def suits_copy_engine(array: ArraySpec) -> bool:
@@ -55,9 +76,9 @@ def _token_scale(spec: GemmSpec) -> str | Refusal | None:
     if scale is None:
         return None
     if scale.dtype == "float32" and scale.alignment >= scale.itemsize:
-        if not any(scale.strides):
-            return "tensor"
-        if spec.a_block == (1, -1) and scale.strides[0] == 1:
+        if not any(scale.strides[-2:]):
+            return "tensor" if spec.m > 1 else "row"  # one row then shares the kernel of a few
+        if spec.a_block == (1, -1) and scale.strides[-2] == 1:
             return "row"
     return Refusal("the Hopper kernel scales a by one float32, or by one for each row")
 
@@ -65,22 +86,24 @@ def _token_scale(spec: GemmSpec) -> str | Refusal | None:
 def formats_for(spec: GemmSpec, record: Record) -> Formats | Refusal:
     """What the kernel must be compiled for, or why it cannot take `spec`."""
     d, bias = spec.d, spec.bias
-    if spec.batch_shape or spec.offsets or not 0 < spec.m < _LARGEST_INDEX:
-        return Refusal("the Hopper kernel takes one product of 1 to about 2**31 rows")
+    if not 0 < spec.batch * spec.m < _LARGEST_INDEX:
+        return Refusal("the Hopper kernel takes 1 to about 2**31 rows")
+    if spec.offsets and (spec.offsets.dtype != "int32" or not _has_contiguous_rows(spec.offsets)):
+        return Refusal("the Hopper kernel needs offsets as contiguous int32")
     if spec.a.dtype not in _ACTIVATIONS or spec.a_zero:
         return Refusal(f"the Hopper kernel takes {', '.join(_ACTIVATIONS)} activations without zero points")
-    if not suits_copy_engine(spec.a):
+    if not (_stacks(spec.a) and suits_copy_engine(as_one_matrix(spec.a))):
         return Refusal("the Hopper kernel needs the rows of a contiguous and aligned to 16 bytes")
     if spec.c or spec.out_scale or spec.out_factor != 1:
         return Refusal("the Hopper kernel fuses neither c nor out_scale")
     if not all(array.dtype in FLOATS and _has_contiguous_rows(array) for array in (d, bias) if array):
         return Refusal(f"the Hopper kernel needs d and bias in contiguous rows of {', '.join(FLOATS)}")
-    if abs(d.strides[0]) * d.itemsize > _LARGEST_INDEX:
+    if abs(d.strides[-2]) * d.itemsize > _LARGEST_INDEX:
         return Refusal("the Hopper kernel needs the rows of d less than 2 GiB apart")
     token_scale = _token_scale(spec)
     if isinstance(token_scale, Refusal):
         return token_scale
-    paired = spec.n % 2 == d.strides[0] % 2 == d.alignment % (2 * d.itemsize) == 0
+    paired = math.gcd(spec.n, *d.strides[:-1]) % 2 == d.alignment % (2 * d.itemsize) == 0
     output = Output(FLOATS[d.dtype], token_scale, bias and FLOATS[bias.dtype], spec.activation, paired)
     # Only fp8 sums under one scale for all of k have anything to gain from "fast".
     fast = spec.precision == "fast" and record.by_column and spec.a.itemsize == 1

@@ -95,6 +95,7 @@ class Shape:
     resident: int = 1  # blocks on a multiprocessor; with 2, the next product fetches weights while this one runs
     staged: bool = False  # whether results leave through shared memory, while the next ones are computed
     ordered: bool = False  # whether warpgroups take turns on the tensor cores
+    grouped: bool = False  # whether offsets divide the tokens among the matrices of weights
 
     @property
     def block_tiles(self) -> int:
@@ -135,6 +136,11 @@ class Shape:
         return spare // self.multipliers // 8 * 8
 
     @property
+    def box_tokens(self) -> int:
+        """The unit in which a group's tokens are fetched and multiplied."""
+        return 32
+
+    @property
     def box_bytes(self) -> int:
         return self.tokens * BOX_ROW_BYTES
 
@@ -156,7 +162,8 @@ class Variant(Formats, Shape):
     def name(self) -> str:
         """Such as "hopper wgmma 16x64 by 2x2": tokens by columns, and k's parts in a block by blocks in a cluster."""
         block = f"hopper {'wgmma' if self.warpgroups else 'mma'} {self.tokens}x{self.block_tiles * TILE_COLUMNS}"
-        return block + f" by {self.ways}x{self.split}" * (self.parts > 1) + " paired" * (self.sharers > 1)
+        parts = f" by {self.ways}x{self.split}" * (self.parts > 1)
+        return block + parts + " paired" * (self.sharers > 1) + " grouped" * self.grouped
 
     @property
     def warps(self) -> int:

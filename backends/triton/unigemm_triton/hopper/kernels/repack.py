@@ -7,22 +7,27 @@ k = 64 half + 16 word + 4 quarter + b, for column 2 pair in its low nibble and f
 two's complement for an int4 without zero points. Scales follow as [group, column], then zero points likewise, as
 bytes that are offset like the codes.
 
-The portable operand is [n, k] here. A block of threads converts TILES records of one step.
+Several matrices lie one after another. The portable operand is [n, k] here. A block of threads converts
+TILES records of one step.
 """
 
 import triton.language as tl
 
 from unigemm_triton.kernels import jit
-from unigemm_triton.kernels.access import Operand, load_by_block, load_scales, store
+from unigemm_triton.kernels.access import Operand, find_tile, first_element, load_by_block, load_scales, store
 
 
 @jit
-def _locate(records: tl.tensor, size: tl.tuple, R: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
-    """This block's step, and its tiles and their records as columns. Beyond the last tile, that one repeats."""
-    tiles = tl.cdiv(size[0], 16)
-    block, across = tl.program_id(0).to(tl.int64), tl.cdiv(tiles, TILES)
-    step, tile = block // across, tl.minimum(block % across * TILES + tl.arange(0, TILES)[:, None], tiles - 1)
-    return step, tile, records + (step * tiles + tile) * R.nbytes
+def _locate(
+    records: tl.tensor, batch_shape: tl.tuple, size: tl.tuple, R: tl.constexpr, TILES: tl.constexpr
+) -> tl.tuple:
+    """This block's matrix and step, and its tiles and their records as columns. Beyond the last tile, that repeats."""
+    tiles, steps = tl.cdiv(size[0], 16), tl.cdiv(size[1], 128)
+    across = tl.cdiv(tiles, TILES)
+    matrix, block = find_tile(batch_shape, steps, across, True)
+    tile = tl.minimum(block % across * TILES + tl.arange(0, TILES)[:, None], tiles - 1)
+    steps_before = tl.program_id(0).to(tl.int64) // across
+    return matrix, block // across, tile, records + (steps_before * tiles + tile) * R.nbytes
 
 
 @jit
@@ -52,6 +57,7 @@ def _gather(word: tl.tensor) -> tl.tensor:
 def pack(
     source: Operand,
     records: tl.tensor,
+    batch_shape: tl.tuple,
     size: tl.tuple,
     grid_size: tl.tuple,
     R: tl.constexpr,
@@ -59,23 +65,23 @@ def pack(
     TILES: tl.constexpr,
 ) -> None:
     """Scales and zero points that cover more than a record are repeated in each. An absent scale is 1."""
-    step, tile, record = _locate(records, size, R, TILES)
+    matrix, step, tile, record = _locate(records, batch_shape, size, R, TILES)
     index = tl.arange(0, 256)[None, :]
     within = 64 * step + index // 128 * 32 + index % 4 * 8 + index // 4 % 4 * 2
     words = tl.full((TILES, 256), 0x88888888 if R.zero == 8 else 0, tl.uint32)
     for odd in tl.static_range(2):
         column = 16 * tile + index // 16 % 8 * 2 + odd
-        place = (source.elements.pointer + column * source.elements.row_stride + within).to(tl.pointer_type(tl.uint16))
-        words ^= _spread(tl.load(place, column < size[0], 0).to(tl.uint32)) << (4 * odd)
+        place = first_element(source.elements, matrix) + column * source.elements.row_stride + within
+        words ^= _spread(tl.load(place.to(tl.pointer_type(tl.uint16)), column < size[0], 0).to(tl.uint32)) << (4 * odd)
     tl.store(record.to(tl.pointer_type(tl.uint32)) + index, words)
 
     columns, first, scales, zeros = _grid_places(step, tile, record, R, SCALE)
     if source.scale.pointer is None:
         tl.store(scales, tl.full(scales.shape, 1, tl.float32).to(SCALE))
     else:
-        tl.store(scales, load_scales(source, (0,), columns, first, size, SCALE))
+        tl.store(scales, load_scales(source, matrix, columns, first, size, SCALE))
     if source.zero.pointer is not None:
-        zero = load_by_block(source.zero, (0,), columns, first, size, source.block_rows, source.block_cols)
+        zero = load_by_block(source.zero, matrix, columns, first, size, source.block_rows, source.block_cols)
         tl.store(zeros, (zero + (8 if source.elements.dtype == "int4" else 0)).to(tl.uint8))
 
 
@@ -83,6 +89,7 @@ def pack(
 def unpack(
     target: Operand,
     records: tl.tensor,
+    batch_shape: tl.tuple,
     size: tl.tuple,
     grid_size: tl.tuple,
     R: tl.constexpr,
@@ -90,7 +97,7 @@ def unpack(
     TILES: tl.constexpr,
 ) -> None:
     """A scale or zero point that was repeated is written from each of its copies."""
-    step, tile, record = _locate(records, size, R, TILES)
+    matrix, step, tile, record = _locate(records, batch_shape, size, R, TILES)
     index = tl.arange(0, 256)[None, :]  # [column, half, word, two quarters]
     column = 16 * tile + index // 16
     stored = record.to(tl.pointer_type(tl.uint32)) + index // 8 % 2 * 128 + index // 32 * 16 + index // 2 % 4
@@ -98,14 +105,14 @@ def unpack(
     for second in tl.static_range(2):
         word = tl.load(stored + (index % 2 * 2 + second) * 4)
         words ^= _gather(word >> (index // 16 % 2 * 4).to(tl.uint32)) << (16 * second)
-    place = target.elements.pointer + column * target.elements.row_stride + 64 * step + index % 16 * 4
+    place = first_element(target.elements, matrix) + column * target.elements.row_stride + 64 * step + index % 16 * 4
     tl.store(place.to(tl.pointer_type(tl.uint32)), words, column < size[0])
 
     columns, first, scales, zeros = _grid_places(step, tile, record, R, SCALE)
     rows = columns * 0 if target.block_rows < 0 else columns // target.block_rows
     cols = first * 0 if target.block_cols < 0 else first // target.block_cols
     if target.scale.pointer is not None:
-        store(target.scale, (0,), rows, cols, grid_size, tl.load(scales).to(tl.float32))
+        store(target.scale, matrix, rows, cols, grid_size, tl.load(scales).to(tl.float32))
     if target.zero.pointer is not None:
         zero = tl.load(zeros).to(tl.float32) - (8 if target.elements.dtype == "int4" else 0)
-        store(target.zero, (0,), rows, cols, grid_size, zero)
+        store(target.zero, matrix, rows, cols, grid_size, zero)

@@ -102,14 +102,23 @@ def write_direct(totals: gl.tuple, target: Target, corner: gl.tuple, V: gl.const
     """Writes a warp's strip straight from its registers."""
     token_scales: gl.tuple = ()
     biases: gl.tuple = ()
-    for j in gl.static_range(V.fragments):
+    for j in gl.static_range(len(totals[0]) // 4):
         token_scales += (_load_token_scales(target, corner, 8 * j, V),)
     for tile in gl.static_range(V.tiles):
         biases += (_load_biases(target, corner, 16 * tile, V),)
-    for j in gl.static_range(V.fragments):
+    for j in gl.static_range(len(token_scales)):
         for tile in gl.static_range(V.tiles):
             finished = _finish(totals[tile][4 * j : 4 * j + 4], token_scales[j], biases[tile], target, V)
             _store(finished, target, corner, (8 * j, 16 * tile), V)
+
+
+@jit
+def write_zeros(target: Target, corner: gl.tuple, height: gl.tensor, V: gl.constexpr) -> None:
+    """Clears a warp's strip."""
+    zero = gl.to_tensor(0.0)
+    for down in range(0, height, 8):
+        for tile in gl.static_range(V.tiles):
+            _store(((zero, zero), (zero, zero)), target, corner, (down, 16 * tile), V)
 
 
 @jit

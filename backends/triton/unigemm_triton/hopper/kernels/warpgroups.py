@@ -12,11 +12,6 @@ _FIRST_TURN_BARRIER = gl.constexpr(5)
 
 
 @compile_time
-def _tied(count: int) -> str:
-    return ",".join(str(i) for i in range(count))
-
-
-@compile_time
 def _batch_text(tokens: int, a: str, weights: str, instructions: int, keep: bool, box_bytes: int) -> str:
     """Its operands are the sums, the tokens' descriptor, and four registers of weights for each instruction."""
     count = tokens // 2
@@ -37,8 +32,8 @@ def _start_batch(
 ) -> gl.tuple:
     """Starts weights @ tokens, added to `sums` if KEEP and in their place otherwise."""
     COUNT: gl.constexpr = len(sums)
-    TEXT: gl.constexpr = _batch_text(V.tokens, V.a, V.weights, len(weights) // 4, KEEP, V.box_bytes)
-    CONSTRAINTS: gl.constexpr = f"{ptx.repeated('=f', COUNT)},l,{ptx.repeated('r', len(weights))},{_tied(COUNT)}"
+    TEXT: gl.constexpr = _batch_text(2 * COUNT, V.a, V.weights, len(weights) // 4, KEEP, V.box_bytes)
+    CONSTRAINTS: gl.constexpr = f"{ptx.repeated('=f', COUNT)},l,{ptx.repeated('r', len(weights))},{ptx.tied(COUNT)}"
     return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, (descriptor,) + weights + sums, (gl.float32,) * COUNT, False, 1)
 
 
@@ -47,7 +42,7 @@ def _finish_batch(sums: gl.tuple, weights: gl.tuple) -> gl.tuple:
     """Waits for the batch. The sums pass through so that no use moves above, and the weights are held until then."""
     COUNT: gl.constexpr = len(sums)
     TEXT: gl.constexpr = "wgmma.wait_group.sync.aligned 0;"
-    CONSTRAINTS: gl.constexpr = f"{ptx.repeated('=f', COUNT)},{_tied(COUNT)},{ptx.repeated('r', len(weights))}"
+    CONSTRAINTS: gl.constexpr = f"{ptx.repeated('=f', COUNT)},{ptx.tied(COUNT)},{ptx.repeated('r', len(weights))}"
     return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, sums + weights, (gl.float32,) * COUNT, False, 1)
 
 
@@ -131,10 +126,12 @@ def _run_batch(
 
 
 @jit
-def multiply(place: gl.tuple, steps: gl.tensor, warp: gl.tensor, lane: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """As `warps.multiply`."""
+def multiply(
+    place: gl.tuple, steps: gl.tensor, warp: gl.tensor, lane: gl.tensor, TOKENS: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
+    """As `warps.multiply`, for the first TOKENS of each stage."""
     slot, phase = place
-    zeros = (0.0,) * (4 * V.fragments)
+    zeros = (0.0,) * (TOKENS // 2)
     totals, sums = (zeros,) * V.tiles, zeros
     column_scales: gl.tuple = ((0,) * (V.record.scale_bytes // 2),) * V.tiles
     if steps > 0:
