@@ -19,6 +19,8 @@ from unigemm_triton.tensor_map import EncodedMap, TensorMap
 
 _TRITON_SCRATCH_POINTERS = 2  # that it appends to every kernel's arguments
 _MOST_POINTERS = 16
+# An option of ours: in a run of multiply-adds, a warp lets others start matrix instructions. ptxas does it from 12.9.
+YIELDING = "yielding"
 
 
 class Pointer(NamedTuple):
@@ -78,8 +80,12 @@ def _compile(
     wrapped = {path: triton.language.constexpr(value) for path, value in constants}
     attributes = {path: [["tt.divisibility", multiple]] for path, multiple in multiples}
     source = source_type(kernel, dict(zip(kernel.arg_names, types, strict=True)), wrapped, attributes)
+    target, chosen = _target(kind, arch), {"enable_fp_fusion": True, **dict(options)}
+    if chosen.pop(YIELDING, False) and triton.knobs.nvidia.ptxas.version == "12.8":
+        # Triton 3.6 also has 12.9, and takes the assembler by the target but the architecture from the options.
+        target, chosen["arch"] = _target(kind, "sm_100"), arch.replace("_", "")
     with _compiling:
-        return triton.compile(source, _target(kind, arch), {"enable_fp_fusion": True, **dict(options)})
+        return triton.compile(source, target, chosen)
 
 
 class KernelCall(NamedTuple):
