@@ -1,5 +1,6 @@
 """Compiles a kernel ahead of time, with no GPU, and launches it through the device's own driver binding."""
 
+import contextlib
 import ctypes
 import functools
 import struct
@@ -21,6 +22,7 @@ _TRITON_SCRATCH_POINTERS = 2  # that it appends to every kernel's arguments
 _MOST_POINTERS = 16
 # An option of ours: in a run of multiply-adds, a warp lets others start matrix instructions. ptxas does it from 12.9.
 YIELDING = "yielding"
+_MARKED_PTX_VERSION = 87  # the default, but naming it tells such a kernel from others, in the cache and in the hook
 
 
 class Pointer(NamedTuple):
@@ -68,6 +70,13 @@ def _target(kind: str, arch: str) -> Any:
     return GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
 
 
+def _assemble_as_for_blackwell(backend: Any, stages: dict[str, Any], options: Any, _: object, capability: int) -> None:
+    """Triton 3.6 brings ptxas 12.9 too, but uses it only for Blackwell. Other threads' kernels also pass this hook."""
+    if getattr(options, "ptx_version", None) == _MARKED_PTX_VERSION:
+        newer = type(backend)(_target("cuda", "sm_100"))
+        stages["cubin"] = lambda code, metadata: newer.make_cubin(code, metadata, options, capability)
+
+
 @functools.cache
 def _compile(
     kernel: Any, types: tuple[object, ...], constants: Any, multiples: Any, options: Any, kind: str, arch: str
@@ -80,12 +89,13 @@ def _compile(
     wrapped = {path: triton.language.constexpr(value) for path, value in constants}
     attributes = {path: [["tt.divisibility", multiple]] for path, multiple in multiples}
     source = source_type(kernel, dict(zip(kernel.arg_names, types, strict=True)), wrapped, attributes)
-    target, chosen = _target(kind, arch), {"enable_fp_fusion": True, **dict(options)}
-    if chosen.pop(YIELDING, False) and triton.knobs.nvidia.ptxas.version == "12.8":
-        # Triton 3.6 also has 12.9, and takes the assembler by the target but the architecture from the options.
-        target, chosen["arch"] = _target(kind, "sm_100"), arch.replace("_", "")
-    with _compiling:
-        return triton.compile(source, target, chosen)
+    chosen = {"enable_fp_fusion": True, **dict(options)}
+    with _compiling, contextlib.ExitStack() as stack:
+        if chosen.pop(YIELDING, False) and triton.knobs.nvidia.ptxas.version == "12.8":
+            stack.enter_context(triton.knobs.runtime.scope())
+            triton.knobs.runtime.add_stages_inspection_hook = _assemble_as_for_blackwell
+            chosen["ptx_version"] = _MARKED_PTX_VERSION
+        return triton.compile(source, _target(kind, arch), chosen)
 
 
 class KernelCall(NamedTuple):
