@@ -204,9 +204,7 @@ def _watch(held: Sequence[Any], owned: Collection[int]) -> Watch:
         if not (slot in owned or array is None or is_number(array)):
             by_library.setdefault(library_of(array, "an operand"), {})[slot] = array
     watches = [watch for library, arrays in by_library.items() if (watch := library.watch(arrays))]
-    if len(watches) < 2:
-        return watches[0] if watches else lambda held, pointers: False
-    return lambda held, pointers: any(watch(held, pointers) for watch in watches)
+    return watches[0] if len(watches) == 1 else lambda held, pointers: any(watch(held, pointers) for watch in watches)
 
 
 def _default_dtype(
