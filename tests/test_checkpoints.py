@@ -167,7 +167,14 @@ def test_plain_experts_stack_in_the_order_of_their_numbers(tmp_path):
     save(tmp_path / "model.safetensors", tensors)
     experts = load_weights(tmp_path).experts("experts.*.up")
     assert (experts.shape, experts[:, 0, 0].tolist()) == ((12, 3, 2), list(range(12)))
-    save(tmp_path / "model.safetensors", tensors | {"experts.4.up.weight": None})
+    (tmp_path / "config.json").write_text('{"num_experts": 13}')
+    with pytest.raises(InvalidProblem, match=r"no layer 'experts\.12\.up'"):
+        load_weights(tmp_path).experts("experts.*.up")
+    (tmp_path / "config.json").unlink()
+    save(tmp_path / "model.safetensors", tensors | {"experts.4.up.weight": np.ones((2, 4), "float16")})
+    with pytest.raises(InvalidProblem, match=r"experts\.4\.up of .* is plain float16 \(2, 4\)"):
+        load_weights(tmp_path).experts("experts.*.up")
+    save(tmp_path / "model.safetensors", tensors | {"model.blocks": np.ones(3), "experts.4.up.weight": None})
     for pattern, message in ("experts.*.up", "no layer 'experts.4.up'"), ("e.*.up", "no layer"), ("up", "one \\*"):
         with pytest.raises(InvalidProblem, match=message):
             load_weights(tmp_path).experts(pattern)
@@ -185,6 +192,8 @@ def test_gpt_oss_experts(tmp_path):
     write(tmp_path, {"quant_method": "mxfp4"}, tensors | {"down_proj_scales": scales[..., :1]}, "mlp.experts")
     with pytest.raises(InvalidProblem, match="not 16 bytes for each"):
         load_weights(tmp_path)["mlp.experts.down_proj"]
+    with pytest.raises(InvalidProblem, match="calls for blocks"):
+        load_weights(write(tmp_path, {"quant_method": "mxfp4"}, tensors | {"down_proj_blocks": None}, "mlp.experts"))
 
 
 @pytest.mark.parametrize("name", ["gptq", "quark", "fp8 by channel"])

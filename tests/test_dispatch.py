@@ -12,7 +12,7 @@ import pytest
 from oracle import assert_right, expected
 
 import unigemm
-from unigemm import GemmProblem, GemmSpec, KernelWarning, Offer, VerificationError, plugins
+from unigemm import GemmProblem, GemmSpec, KernelWarning, Offer, VerificationError, dispatch, plugins
 from unigemm.cache import BoundedCache
 from unigemm.host_memory import host_view
 from unigemm.spec import A, B, C, D
@@ -113,7 +113,7 @@ def test_running_out_of_memory_blames_no_kernel(install):
     problem = GemmSpec(4, 4, 4).random()
     with pytest.warns(KernelWarning, match="another kernel serves"):
         assert_right(problem, unigemm.run(problem))
-    assert unigemm.explain(problem).chosen.backend == unigemm.plan(problem).backend == "outside"
+    assert unigemm.explain(problem).chosen.backend == "outside"
     with pytest.raises(unigemm.OutOfMemory):
         unigemm.run(problem, backend="outside")
 
@@ -239,7 +239,24 @@ def test_a_malformed_answer_harms_no_other_backend(install, answer):
         assert_right(problem, unigemm.run(problem))
 
 
-def test_a_kernel_that_lacked_memory_once_serves_again(install):
+def test_a_lasting_shortage_warns_once_and_is_tried_ever_less_often(install, monkeypatch):
+    def short_of_memory(a, b, c):
+        raise MemoryError
+
+    install(outside := plugin(short_of_memory, workspace_bytes=1024), "outside")
+    problem, now = GemmSpec(4, 4, 4).random(), 0
+    monkeypatch.setattr(dispatch, "time", types.SimpleNamespace(monotonic=lambda: now))
+    with pytest.warns(KernelWarning, match="until there is room"):
+        unigemm.run(problem)
+    for now in np.arange(0, 4, 0.25):  # noqa: B007 (the clock reads it)
+        assert_right(problem, unigemm.run(problem))
+        assert_right(problem, unigemm.run(problem, verify=False))
+        assert unigemm.plan(problem).backend == "reference"
+    assert len(outside.launches) == 4  # at first, at the next call, and after 1 and 3 seconds
+
+
+@pytest.mark.parametrize("workspace_bytes", [0, 1024])
+def test_a_kernel_that_lacked_memory_once_serves_again(install, workspace_bytes):
     shortages = [MemoryError()]
 
     def hungry(a, b, c):
@@ -247,8 +264,9 @@ def test_a_kernel_that_lacked_memory_once_serves_again(install):
             raise shortages.pop()
         return a @ b
 
-    install(plugin(hungry), "outside")
+    install(plugin(hungry, workspace_bytes), "outside")
     problem = GemmSpec(4, 4, 4).random()
     with pytest.warns(KernelWarning, match="another kernel serves"):
         assert_right(problem, unigemm.run(problem))
+    assert_right(problem, unigemm.run(problem))
     assert unigemm.plan(problem).backend == "outside"

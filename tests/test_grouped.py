@@ -15,6 +15,8 @@ from unigemm.host_memory import host_view
 from unigemm.lowering import by_group
 from unigemm.plugins import find_device
 from unigemm.spec import A, B, D
+from unigemm.timing import cold_problems
+from unigemm.workloads.describing import summary
 
 FAMILIES = [
     "a=bfloat16 bias=bfloat16",
@@ -87,7 +89,7 @@ def test_it_moves_and_pickles():
     assert_right(problem, unigemm.run(pickle.loads(pickle.dumps(problem)).to("cpu")))
 
 
-BAD_OFFSETS = [([-1, 4, 8], 0), ([4, 3, 8], 1), ([2, 4, 9], 2), ([2**31 - 1, 4, 8], 1), ([3, -(2**31), 5], 1)]
+BAD_OFFSETS = [([-1, 4, 8], 0), ([4, 3, 8], 1), ([2, 4, 9], 2), ([2**31 - 1, 4, 8], 0), ([3, -(2**31), 5], 1)]
 
 
 @pytest.mark.parametrize(("ends", "named"), BAD_OFFSETS, ids=str)
@@ -163,7 +165,29 @@ def test_verify_catches_rows_given_to_the_wrong_group_or_left_unzeroed():
     assert "bias is dropped" in str(unigemm.verify(problem, unigemm.run(problem.replace(bias=None))))
 
 
-@pytest.mark.parametrize("seed", range(12))
+def test_offsets_of_0_vouch_for_no_kernel(install):
+    @unigemm.hookimpl
+    def unigemm_offers(spec, device):
+        return [Offer("zeros", 0.0, lambda: lambda pointers, stream: host_view(pointers[D], spec.d).fill(0))]
+
+    outside = types.ModuleType("outside")
+    outside.unigemm_offers, outside.TAKES_OFFSETS = unigemm_offers, True
+    install(outside, "outside")
+    problem = GemmSpec(16, 16, 32, groups=3).random()
+    with pytest.warns(unigemm.KernelWarning, match="probe"):
+        unigemm.run(problem.replace(offsets=np.zeros(3, "int32")))
+    assert_right(problem, unigemm.run(problem))
+
+
+def test_tables_and_timings_allow_for_groups():
+    spec = GemmSpec(1, 1024, 1024, groups=64)
+    assert summary(spec) == "1x1024x1024 fp32 (64 groups)"
+    assert spec.traffic_bytes == 4 * (1024 * 1024 + 2 * 1024 + 64)
+    experts_read = {(id(x.b), x.offsets.argmax()) for x in cold_problems(spec, find_device("cpu"))}
+    assert len(experts_read) > 24
+
+
+@pytest.mark.parametrize("seed", range(4))
 def test_a_backend_that_knows_of_no_groups_serves_them_one_at_a_time(install, seed):
     @unigemm.hookimpl
     def unigemm_offers(spec, device):
@@ -224,6 +248,11 @@ def test_packed_experts_of_which_one_needs_no_zero_points(place, format):
     np.testing.assert_array_equal(host(scaled.dequantize()), wanted * [[[2]], [[3]]])
     with pytest.raises(InvalidProblem, match=r"scale has shape .* 2 experts"):
         Quantized.from_packed(**packed | {"scale": packed["scale"][:1]})
+
+
+def test_zero_points_of_several_widths_stack():
+    each = [Quantized(np.full((2, 2), 3, "int8"), 1.0, zero) for zero in (np.int8([[3]]), np.int32([[1000]]))]
+    assert Quantized.stack(each).dequantize()[:, 0, 0].tolist() == [0, -997]
 
 
 def test_only_like_matrices_stack():

@@ -88,6 +88,14 @@ def test_grouped_products_and_their_gradients_match_torch(torch, bias_shape):
     assert set(results.values()) == {"SUCCESS"}
 
 
+def test_a_compiled_grouped_product_learns_from_any_number_of_rows(torch):
+    b, bias = (torch.randn(shape, requires_grad=True) for shape in [(2, 4, 3), (2, 3)])
+    compiled = torch.compile(unigemm.torch.matmul, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in range(5, 15):
+        compiled(torch.randn(rows, 4), b, bias=bias, offsets=torch.tensor([2, rows])).sum().backward()
+    assert bias.grad[:, 0].tolist() == [20, 75]
+
+
 @pytest.mark.parametrize("dtype", ["int4", "int8"])
 def test_a_layer_of_experts(torch, dtype):
     def experts():

@@ -1,6 +1,7 @@
 """Chooses a kernel for a problem, and checks it before it is trusted."""
 
 import math
+import time
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from unigemm.verification.report import Verification
 from unigemm.verification.tolerances import Allowance, allowance
 
 _MOST_PROBE_GAP_BYTES = 1 << 26  # a probe has the problem's strides, and so takes memory for its gaps too
+_RETRY_SECONDS = 1.0, 60.0  # the least and the most between tries of a kernel that keeps lacking memory
 
 
 class Choice(NamedTuple):
@@ -57,6 +59,7 @@ class Dispatcher:
         self._shortage: OutOfMemory | None = None  # the first in this call
         self._notices: list[str] = []
         self.allowed: Allowance = allowance(tolerances, form.spec.d.dtype)
+        self._key = backend, algo, self.allowed
         self.record: Record = record_for(form.spec, form.device, self.allowed)
         self.record.forms.add(form)
         # Where `run` looks for a kernel that it may launch without more ado.
@@ -72,17 +75,14 @@ class Dispatcher:
     def _warn(self) -> None:
         """One warning for all that a call has passed over."""
         notices, self._notices = self._notices, []
-        notices += [f"{self._shortage}; another kernel serves {self.form.spec}"] if self._shortage else []
         if notices:
             warn("\n".join(notices))
 
     def _choose(self) -> Choice:
-        key = self.backend, self.algo, self.allowed
-        choice = self.form.choices.get(key)
+        choice = self.form.choices.get(self._key)
         while choice is None or not self._may_use(choice.backend, choice.kernel):
             choice = self._build()
-        if not self._shortage:  # a shortage passes, so later calls choose afresh
-            self.form.choices[key] = choice
+        self.form.choices[self._key] = choice
         return choice
 
     def _may_use(self, backend: str, kernel: str) -> bool:
@@ -114,9 +114,8 @@ class Dispatcher:
 
     def _nothing_left(self, found: Search) -> Exception:
         place = f"{self.form.spec} on {self.form.device}"
-        if shortage := self._shortage:
-            self._shortage = None
-            return shortage
+        if self._shortage:
+            return self._shortage
         if self.record.set_aside and not self.pinned:
             faults = "; ".join(f"{name}'s {kernel}: {why}" for (name, kernel), why in self.record.set_aside.items())
             self.record.set_aside.clear()  # the data may be at fault, so later problems get their own chance
@@ -148,14 +147,19 @@ class Dispatcher:
 
     def _run(self, problem: GemmProblem) -> Any:
         form = self.form
-        choice = self._choose()
-        trusted = self.verify is False or not form.spec.d.size
-        trusted |= self.verify == "first" and choice.identity in self.record.verified
-        if trusted and self.shortcut:
-            form.trusted[self.shortcut] = choice
         stream = form.stream()
         with form.device.current():
             capturing = form.device.capturing(stream)
+        # Only a checked call can fall back, so only such a call tries a kernel again that has lacked memory.
+        retry = form.retries.get(self._key) if self.verify is not False else None
+        retrying = retry is not None and not capturing and time.monotonic() >= retry[0]
+        if retrying:
+            form.choices.pop(self._key, None)
+        choice = self._choose()
+        trusted = self.verify is False or not form.spec.d.size
+        trusted |= self.verify == "first" and choice.identity in self.record.verified and not retrying
+        if trusted and self.shortcut and not retry:
+            form.trusted[self.shortcut] = choice
         if trusted or capturing:
             return problem._launch(choice.runner)
 
@@ -171,6 +175,7 @@ class Dispatcher:
             except BaseException as error:  # even an interrupt must leave c as it was
                 fault = error
             if fault is None:
+                self._plan_retry(retrying)
                 return problem._finish(result)
             saved.restore()
             if isinstance(fault, OutOfMemory):
@@ -181,6 +186,18 @@ class Dispatcher:
                 raise fault
             choice = self._choose()
 
+    def _plan_retry(self, retried: bool) -> None:
+        """After a first shortage the next call tries the best kernel again, and after more of them, ever later ones."""
+        form, (least, most) = self.form, _RETRY_SECONDS
+        if self._shortage:
+            if self._key not in form.retries:
+                self._notices.append(f"{self._shortage}; another kernel serves {form.spec} until there is room")
+            _, wait = form.retries.get(self._key, (0, 0))
+            form.retries[self._key] = time.monotonic() + wait, min(max(least, 2 * wait), most)
+        elif retried:
+            form.retries.pop(self._key, None)
+            form.trusted.clear()
+
     def _submit_poisoned(self, choice: Choice, pointers: Sequence[int], stream: int) -> None:
         if pointers[C] != pointers[D]:
             poison_ends(self.form.spec.d, pointers[D], self.form.device, stream)
@@ -188,7 +205,7 @@ class Dispatcher:
 
     def _need_less(self, choice: Choice, error: OutOfMemory) -> None:
         """Has the next choice be one that may fit. A full memory passes, so no kernel is set aside for it."""
-        self.form.choices.pop((self.backend, self.algo, self.allowed), None)
+        self.form.choices.pop(self._key, None)
         if choice.scratch_bytes:
             self._most_scratch = choice.scratch_bytes // 2
         else:

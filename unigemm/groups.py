@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from unigemm.dtypes import DTYPES
 from unigemm.errors import InvalidProblem
 from unigemm.host_memory import Fetch, host_view
@@ -15,12 +13,12 @@ from unigemm.spec import BY_GROUP, ROLES, GemmSpec
 def group_rows(spec: GemmSpec, pointer: int, fetch: Fetch = host_view) -> list[slice]:
     """The rows of each group, and last those beyond them all, by the offsets at `pointer`."""
     ends = [0, *(fetch(pointer, spec.offsets)[0].tolist() if spec.offsets else ()), spec.m]
-    if (falls := np.flatnonzero(np.less(ends[1:], ends[:-1]))).size:
-        group = min(int(falls[0]), spec.groups - 1)
-        raise InvalidProblem(
-            f"offsets[{group}] is {ends[group + 1]}, not within {ends[group]} to {spec.m}; give the row at which each "
-            f"group ends, which is the running sum of their sizes"
-        )
+    for group, (start, end) in enumerate(itertools.pairwise(ends)):
+        if not start <= end <= spec.m:
+            raise InvalidProblem(
+                f"offsets[{group}] is {end}, not within {start} to {spec.m}; give the row at which each group ends, "
+                f"which is the running sum of their sizes"
+            )
     return [slice(start, end) for start, end in itertools.pairwise(ends)]
 
 

@@ -69,6 +69,11 @@ class _Maker:
         return Quantized(*arrays, block=operand.block if any(layouts[1:]) else WHOLE, dtype=values.dtype)
 
 
+def random_offsets(spec: GemmSpec, device: Device, seed: int, library: Library) -> Any:
+    """Other offsets for a problem of `spec`, or None if it has none."""
+    return spec.offsets and _Maker(RandomData(spec, seed, "normal"), {}, library, device).offsets(spec.offsets)
+
+
 def random_problem(
     spec: GemmSpec,
     device: object,

@@ -179,9 +179,14 @@ class GemmSpec:
         return self.offsets.size if self.offsets else 0
 
     @property
+    def share_read(self) -> float:
+        """The most of `b` that a launch reads: no more groups than there are rows."""
+        return min(1.0, self.m / self.groups) if self.groups else 1
+
+    @property
     def traffic_bytes(self) -> int:
-        """What reading each input once and writing the result moves. No more groups are read than there are rows."""
-        used = min(1.0, self.m / self.groups) if self.groups else 1
+        """What reading each input once and writing the result moves."""
+        used = self.share_read
         return sum(int(array.nbytes * (used if role in BY_GROUP else 1)) for role, array in self.arrays.items())
 
     @property

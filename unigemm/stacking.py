@@ -61,6 +61,8 @@ def stack(parts: Sequence[Stored], factors: Sequence[float]) -> tuple[Stored, fl
     else:
         values = ArraySpec.dense(model.values.dtype, shape, column_major=model.values.column_major)
     scale, zero = (array and ArraySpec.dense(array.dtype, grid) for array in (model.scale, model.zero))
+    if zero and any(part.operand.zero and part.operand.zero.dtype != zero.dtype for part in parts):
+        zero = zero._replace(dtype="int64")  # they are integers of several widths
     if folded := len(set(factors)) > 1:
         scale = scale if scale and scale.dtype == "float64" else ArraySpec.dense("float32", grid)
     made: list[tuple[Any, int]] = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,7 +15,7 @@ from unigemm.dtypes import DTYPES
 from unigemm.layout import ceil_div
 from unigemm.problem import GemmProblem
 from unigemm.quantized import Quantized
-from unigemm.random_problems import random_problem
+from unigemm.random_problems import random_offsets, random_problem
 from unigemm.spec import GemmSpec
 from unigemm.storage import stored_arrays
 
@@ -58,14 +59,18 @@ def _cloned(array: Any, library: Library, device: Device) -> Any:
 def cold_problems(spec: GemmSpec, device: Device, library: Library | None = None) -> list[GemmProblem]:
     """Random problems with one `a` and one `out`, and enough copies of `b` to keep each out of the cache.
 
-    Weights of a few megabytes or less would need more copies than are made, and may stay in the cache.
+    Weights of a few megabytes or less would need more copies than are made, and may stay in the cache. Where
+    a launch reads only some groups of `b`, the problems also differ in their offsets.
     """
     library = library.owner(device) if library else device.library
     first = random_problem(spec, device, 0, "normal", library)
     problems = [first.replace(out=first._result()[0])]
     spans = sum(array.span[1] - array.span[0] for array in spec.right.arrays if array)
-    for _ in range(min(_MOST_COPIES, ceil_div(_COLD_BYTES, max(spans, 1))) - 1):
-        problems.append(problems[0].replace(b=_cloned(first.b, library, device)))
+    copies, count = (min(_MOST_COPIES, math.ceil(_COLD_BYTES / max(x, 1))) for x in (spans, spans * spec.share_read))
+    weights = [first.b, *(_cloned(first.b, library, device) for _ in range(copies - 1))]
+    for turn in range(1, count):
+        offsets = random_offsets(spec, device, turn, library)
+        problems.append(problems[0].replace(b=weights[turn % copies], offsets=offsets))
     with device.current():
         device.synchronize(library.stream_reader(device)())
     return problems

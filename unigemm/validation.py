@@ -57,6 +57,8 @@ class Form:
         self.nearby = [(slot, low - end, high - start) for slot, (start, end) in spans if high > low]
         self.choices: dict[tuple[Any, ...], Choice] = {}
         self.trusted: dict[tuple[Any, ...] | None, Choice] = {}  # those of the choices that need no more checks
+        # For choices that a shortage of memory forced: when to try the best one again, and how long to wait after that.
+        self.retries: dict[tuple[Any, ...], tuple[float, float]] = {}
 
 
 class _Places:

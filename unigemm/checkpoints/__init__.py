@@ -23,9 +23,11 @@ from unigemm.quantized import Quantized
 from unigemm.transfer import destination, move
 
 # Any of these tensors marks a layer as quantized, so that one whose other tensors are lost is noticed.
-_QUANTIZED_PARTS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv", "blocks"}
+_QUANTIZED_PARTS = {"qweight", "qzeros", "weight_packed", "weight_scale", "weight_scale_inv"}
 # gpt-oss keeps all the experts of a layer in tensors such as experts.down_proj_blocks.
 _STACKED_PART = re.compile(r"(.*experts\.\w+)_(blocks|scales|bias)")
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+_MOST_EXPERTS = 1 << 20
 # Tensors that a layer may have without their changing what its weights mean.
 _OTHER_PARTS = re.compile(r"bias|(input|output|activation|prob|[qkv]|kv)_(global_)?(scale|zero_point)(_2)?")
 # These models keep the weights of such layers as [k, n], where all others have [n, k].
@@ -53,6 +55,8 @@ class Checkpoint(Mapping[str, Any]):
         settings = quantization_settings(model, folder)
         self.quantization_config: dict[str, Any] = settings.values
         self._conv1d = model.values.get("model_type") in _CONV1D_MODELS
+        counts = (part.values.get(key) for part in (model, model.section("text_config")) for key in _EXPERT_COUNTS)
+        self._expert_count = next((x for x in counts if type(x) is int and 0 < x <= _MOST_EXPERTS), 1)
         if settings.values:
             settings.choice("quant_method", METHODS)
         self._layers: dict[str, tuple[Layer, Recipe | None]] = {}
@@ -68,9 +72,9 @@ class Checkpoint(Mapping[str, Any]):
             module, part = stacked.groups() if stacked else name.rpartition(".")[::2]
             modules.setdefault(module, {})[part] = tensor
         for module in sorted(modules, key=lambda name: [(len(x) * x.isdigit(), x) for x in name.split(".")]):
-            parts = modules[module]
-            if _QUANTIZED_PARTS & parts.keys() or ("weight" in parts and len(parts["weight"].shape) == 2):
-                yield Layer(module, parts)
+            layer = Layer(module, parts := modules[module])
+            if _is_quantized(layer) or ("weight" in parts and len(parts["weight"].shape) == 2):
+                yield layer
 
     @contextlib.contextmanager
     def _naming(self, layer: str) -> Iterator[None]:
@@ -86,14 +90,16 @@ class Checkpoint(Mapping[str, Any]):
                 f"{self._source} has no {kind} {name!r}" + "".join(f"; the nearest is {x}" for x in close)
             )
 
+    def _plain(self, name: str) -> Array:
+        weight = self._layers[name][0].tensors["weight"].read()
+        return weight if self._conv1d and name.rpartition(".")[2] in _CONV1D_LAYERS else weight.T
+
     def _load(self, name: str, *, sort: bool) -> tuple[Any, Array | None]:
         self._require(name, "layer", self._layers)
         layer, recipe = self._layers[name]
         with self._naming(name):
             if recipe is None:
-                weight = layer.tensors["weight"].read()
-                is_conv1d = self._conv1d and name.rpartition(".")[2] in _CONV1D_LAYERS
-                return move(weight if is_conv1d else weight.T, self._device), None
+                return move(self._plain(name), self._device), None
             arrays = {part: layer.tensors[part].read() for part in recipe.tensors}
             columns = sort_rows(recipe, arrays) if sort else None
             return build(recipe, arrays, self._device), columns
@@ -114,18 +120,21 @@ class Checkpoint(Mapping[str, Any]):
             raise InvalidProblem(f"pattern is {pattern!r}; give a layer's name with one * for its expert's number")
         numbered = re.compile(re.escape(pattern).replace(r"\*", r"\d+"))
         count = sum(bool(numbered.fullmatch(name)) for name in self._layers)
-        names = [pattern.replace("*", str(number)) for number in range(max(count, 1))]
+        due = self._expert_count if "experts.*" in pattern else 1
+        names = [pattern.replace("*", str(number)) for number in range(max(count, due))]
         for name in names:
             self._require(name, "layer", self._layers)
-        layers = [self._layers[name] for name in names]
-        if any(recipe for _, recipe in layers):
-            operands = [self[name] for name in names]
-            with self._naming(pattern):
-                return Quantized.stack(operands)
-        tensors = [layer.tensors["weight"] for layer, _ in layers]
-        if len({(tensor.dtype, tensor.shape) for tensor in tensors}) > 1:
-            raise InvalidProblem(f"the layers {pattern} of {self._source} differ in shape or dtype; load them singly")
-        return move(np.stack([tensor.read() for tensor in tensors]).mT, self._device)
+        forms = [_form(*self._layers[name]) for name in names]
+        for name, form in zip(names, forms, strict=True):
+            if form != forms[0]:
+                raise InvalidProblem(
+                    f"{name} of {self._source} is {form}, but {names[0]} is {forms[0]}; load them singly"
+                )
+        if self._layers[names[0]][1] is None:
+            return move(np.stack([self._plain(name).T for name in names]).mT, self._device)
+        operands = [self[name] for name in names]
+        with self._naming(pattern):
+            return Quantized.stack(operands)
 
     def __contains__(self, name: object) -> bool:
         return name in self._layers
@@ -155,10 +164,21 @@ class Checkpoint(Mapping[str, Any]):
         return f"Checkpoint({self._source}, {len(self)} layers, {quantized} quantized, device={self._device.name})"
 
 
+def _is_quantized(layer: Layer) -> bool:
+    stacked = (_STACKED_PART.fullmatch(tensor.name) for part, tensor in layer.tensors.items() if part != "bias")
+    return bool(_QUANTIZED_PARTS & layer.tensors.keys()) or any(stacked)
+
+
+def _form(layer: Layer, recipe: Recipe | None) -> str:
+    """What the experts of one operand must have in common, as far as the files' headers tell."""
+    values = layer.tensors[recipe.values if recipe else "weight"]
+    return f"{recipe.format if recipe else 'plain'} {values.dtype} {values.shape}"
+
+
 def _recipe(layer: Layer, settings: Settings) -> Recipe | None:
     """How a layer is read, or None if it has plain floats. Only the files' headers are needed."""
     parts = layer.tensors
-    if not _QUANTIZED_PARTS & parts.keys() and parts["weight"].dtype in WIDE_FLOATS:
+    if not _is_quantized(layer) and parts["weight"].dtype in WIDE_FLOATS:
         return None
     if not settings.values:
         raise InvalidProblem(

@@ -25,7 +25,7 @@ from unigemm.verification.tolerances import allowance
 
 _TIMING_US = 200_000  # spent on repeats, unless one call takes longer
 _ROUNDS = 5
-_FOR_RANDOM_DATA = ("m", "n", "k", "batch", "a_strides", "b_strides", "out_strides", "beta", "bias", "spec")
+_FOR_RANDOM_DATA = ("m", "n", "k", "batch", "groups", "a_strides", "b_strides", "out_strides", "beta", "bias", "spec")
 
 
 class Check(enum.StrEnum):

@@ -39,13 +39,14 @@ def checked_shape(shape: Any) -> Shape:
 def by_expert(**stacked: Any) -> list[dict[str, Any]]:
     """Each expert's part of the arguments of `from_packed`. A number, or one `global_scale`, serves them all."""
     count = stacked["words"].shape[0]
+    if not count:
+        raise InvalidProblem(f"words has shape {tuple(stacked['words'].shape)}, and so no experts; give one or more")
     shapes = {name: tuple(getattr(given, "shape", ())) for name, given in stacked.items()}
     shared = {name for name, shape in shapes.items() if not shape or (name == "global_scale" and shape == (1,))}
     for name in stacked.keys() - shared:
-        if shapes[name][0] != count or not count:
+        if shapes[name][0] != count:
             raise InvalidProblem(
-                f"{name} has shape {shapes[name]}, and words has {count} experts; give each array one or more, "
-                f"along its first axis"
+                f"{name} has shape {shapes[name]}, but words has {count} experts; give it that first axis"
             )
     return [{name: x if name in shared else x[expert] for name, x in stacked.items()} for expert in range(count)]
 

@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from unigemm.device import Hardware
 from unigemm.reporting.comparison import Comparison, Series
 from unigemm.reporting.runs import Run
-from unigemm.reporting.sections import tflops, traffic_bytes
+from unigemm.reporting.sections import tflops
 from unigemm.spec import GemmSpec
 from unigemm.workloads import describing
 
@@ -124,7 +124,7 @@ def _roofs(run: Run, points: dict[GemmSpec, float]) -> tuple[str, float, list[fl
         if heights := {describing.short_dtype(dtype): rate / 1e6 for dtype, rate in rates.items() if rate}:
             slope, listed = machine.bytes_per_us / 1e6, ", ".join(f"{x} {rate:,.0f}" for x, rate in heights.items())
             return f"the rates that unigemm plans with: {slope:.1f} TB/s; {listed} TFLOP/s", slope, [*heights.values()]
-    slope, height = max(rate * traffic_bytes(spec) / spec.flops for spec, rate in points.items()), max(points.values())
+    slope, height = max(rate * spec.traffic_bytes / spec.flops for spec, rate in points.items()), max(points.values())
     return f"the best rates in this run: {1000 * slope:,.4g} GB/s and {height:,.3g} TFLOP/s", slope, [height]
 
 
@@ -135,7 +135,7 @@ def rooflines(runs: Sequence[Run], drawn: Sequence[Style]) -> Iterator[Chart]:
         axes = _axes("FLOPs for each byte moved")
         for style in (style for style in drawn if style.series.run is run):
             rates = _rates(style.series)
-            style.draw(axes, [(spec.flops / traffic_bytes(spec), rate) for spec, rate in rates.items()])
+            style.draw(axes, [(spec.flops / spec.traffic_bytes, rate) for spec, rate in rates.items()])
             best |= {spec: max(rate, best.get(spec, 0)) for spec, rate in rates.items()}
         if best:
             meaning, slope, heights = _roofs(run, best)

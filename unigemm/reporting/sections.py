@@ -70,11 +70,6 @@ def tflops(spec: GemmSpec, time_us: float) -> float:
     return spec.flops / time_us / 1e6
 
 
-def traffic_bytes(spec: GemmSpec) -> int:
-    """What reading each input once and writing the result moves."""
-    return sum(array.nbytes for array in spec.arrays.values())
-
-
 def _claim(standing: Standing, reference: Series) -> str:
     name, speedup = standing.series.name, standing.speedup
     if speedup is None:
@@ -214,7 +209,7 @@ def problems(comparison: Comparison) -> Table:
 
 
 def _measured(spec: GemmSpec, cell: Measurement, time_us: float | None) -> list[Cell | str]:
-    rates = (tflops(spec, time_us), traffic_bytes(spec) / time_us / 1e3) if time_us else (None, None)
+    rates = (tflops(spec, time_us), spec.traffic_bytes / time_us / 1e3) if time_us else (None, None)
     figures = map(_number, (time_us, cell.spread_us, cell.host_us, *rates))
     return [cell.status, *figures, _error(cell.error), cell.kernel, "; ".join(cell.steps)]
 

@@ -85,15 +85,16 @@ def bias_gradient(gradient: Any, bias: Any, offsets: Any) -> Any:
         sums = gradient.new_zeros(
             (len(offsets) + 1, gradient.shape[1]), dtype=torch.promote_types(gradient.dtype, torch.float32)
         )
-        gradient = sums.index_add(0, _group_of_each_row(offsets, len(gradient)), gradient.to(sums.dtype))[:-1]
+        gradient = sums.index_add(0, _group_of_each_row(offsets, gradient.shape[0]), gradient.to(sums.dtype))[:-1]
     return gradient.sum_to_size(bias.shape).to(bias.dtype)
 
 
 def _experts_gradient(product: Any, a: Any, b: Any, gradient: Any, offsets: Any) -> Any:
     """One product of all the rows for each group, with the others' zeroed, since the host does not know the offsets."""
-    owners = _group_of_each_row(offsets, len(a))[:, None]
+    owners = _group_of_each_row(offsets, a.shape[0])[:, None]
     masks = (owners == group for group in range(len(b)))
-    return torch.stack([product(a.where(own, 0).T, gradient.where(own, 0), out_dtype=b.dtype) for own in masks])
+    each = [product(a.where(own, 0).T, gradient.where(own, 0), out_dtype=b.dtype) for own in masks]
+    return torch.stack(each) if each else torch.zeros_like(b)
 
 
 def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:

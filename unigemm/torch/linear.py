@@ -34,7 +34,7 @@ class Linear(torch.nn.Module):
         self.in_features, self.out_features = weight.shape[-2:]
         if bias is not None and bias.shape not in ((self.out_features,), (*weight.shape[:-2], self.out_features)):
             raise InvalidProblem(
-                f"bias has shape {tuple(bias.shape)}, but the weights have {self.out_features} columns"
+                f"bias has shape {tuple(bias.shape)}, but the weights {weight.shape} have {self.out_features} columns"
             )
         is_parameter = bias is None or isinstance(bias, torch.nn.Parameter)
         self.register_parameter("bias", bias if is_parameter else torch.nn.Parameter(bias, requires_grad=False))

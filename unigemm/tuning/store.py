@@ -142,7 +142,7 @@ def save(winner: Winner) -> bool:
 
 
 def _distance(spec: GemmSpec, other: GemmSpec) -> float:
-    sizes = zip((spec.batch, spec.m, spec.n, spec.k), (other.batch, other.m, other.n, other.k), strict=True)
+    sizes = zip(*((x.batch, x.groups, x.m, x.n, x.k) for x in (spec, other)), strict=True)
     return sum(abs(math.log1p(ours) - math.log1p(theirs)) for ours, theirs in sizes)
 
 

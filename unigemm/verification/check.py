@@ -47,7 +47,7 @@ def check(
     with device.current():
         fetch = fetcher(device, idle_stream(form.library, device, "verify a result"))
         reader = Reader(spec, pointers, fetch, written or spec.d, slice(0, spec.m))
-        return compare(_parts(reader, sampled), allowed, gpu=device is not HOST, explain=explain)
+        return compare(spec, _parts(reader, sampled), allowed, gpu=device is not HOST, explain=explain)
 
 
 def _parts(whole: Reader, sampled: bool) -> Iterator[tuple[Reader, Tile]]:

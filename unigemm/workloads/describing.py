@@ -11,9 +11,8 @@ def short_dtype(dtype: str) -> str:
 
 
 def sizes(spec: GemmSpec) -> str:
-    """As 16x4096x4096, with any batch or groups."""
-    groups = f" in {spec.groups} groups" if spec.offsets else ""
-    return f"{spec.batch} of " * (spec.batch != 1) + f"{spec.m}x{spec.n}x{spec.k}{groups}"
+    """As 16x4096x4096, after any batch."""
+    return f"{spec.batch} of " * (spec.batch != 1) + f"{spec.m}x{spec.n}x{spec.k}"
 
 
 def _operand(operand: OperandSpec, block: tuple[int, int]) -> str:
@@ -51,7 +50,8 @@ def details(spec: GemmSpec) -> str:
     ]
     epilogue = [f"alpha {spec.alpha:g}" * (spec.alpha != 1), "c" * bool(spec.c), "bias" * bool(spec.bias)]
     precision = spec.precision * (spec.precision != "full")
-    return ", ".join(filter(None, [*layouts, *epilogue, spec.activation, precision]))
+    groups = spec.offsets and f"{spec.groups} groups"
+    return ", ".join(filter(None, [groups, *layouts, *epilogue, spec.activation, precision]))
 
 
 def summary(spec: GemmSpec) -> str:
