@@ -98,13 +98,16 @@ class _Contest:
         self.tried: dict[Key, Candidate] = {}
         self.steps: dict[Key, Step] = {}
 
-    def _fault(self, name: str, step: Step, *, sampled: bool = True) -> str | None:
+    def _fault(self, name: str, step: Step, *, winning: bool = False) -> str | None:
+        """Reading a large result takes far longer than computing it, so only a winner's is searched for poison."""
+        small = self.spec.d.size <= _MOST_COMPARED
+        sampled = not (winning and small and self.spec.flops <= _MOST_COMPARED_FLOPS)
         self.guarded.poison()
         pointers = self.probe._pointers_to(self.guarded.pointer)
         with self.library.using(0, self.device):
             Runner(name, step, self.library, self.device).submit(pointers, 0)
             found = check(self.probe._form, self.spec, pointers, allowance(None, self.spec.d.dtype), sampled=sampled)
-        return self.guarded.fault() or (None if found.ok else str(found))
+        return self.guarded.fault(scan=small or winning) or (None if found.ok else str(found))
 
     def _reject(self, key: Key, fault: str) -> None:
         self.tried[key] = Candidate(*key, rejected=fault)
@@ -112,14 +115,13 @@ class _Contest:
 
     def winner(self, untuned: Key, rival: Key) -> Key | None:
         """The quickest of the backend's that is right. `untuned` and `rival` are timed beside the finalists."""
-        small = self.spec.d.size <= _MOST_COMPARED and self.spec.flops <= _MOST_COMPARED_FLOPS
         while eligible := [key for key in self.ranked() if key in self.steps and self.backend in (None, key[0])]:
             finalists = [key for key in dict.fromkeys([untuned, rival, *eligible[:_FINALISTS]]) if key in self.steps]
             timings = self.time(finalists, rounds=9)
             times = {key: timings[key].device_us for key in eligible if key in timings}
             if times:
                 best = min(times, key=lambda key: times[key] / (1 if key == untuned else _CLEAR_LEAD))
-                if not (small and (fault := self._fault(best[1], self.steps[best], sampled=False))):
+                if not (fault := self._fault(best[1], self.steps[best], winning=True)):
                     return best
                 self._reject(best, fault)
         return None
