@@ -19,7 +19,8 @@ from unigemm_triton.tensor_map import TensorMap
 _REPACKED_TILES = 4  # by one block of threads
 
 
-def _tensor_map(slot: int, array: ArraySpec, box_rows: int) -> TensorMap:
+def tensor_map(slot: int, array: ArraySpec, box_rows: int) -> TensorMap:
+    """The map of a matrix that suits the copy engine."""
     rows, cols = array.shape
     row_bytes = array.strides[0] * array.itemsize or round_up(cols * array.itemsize, FULL_ALIGNMENT)
     return TensorMap(slot, array.itemsize, rows, cols, row_bytes, box_rows)
@@ -42,8 +43,8 @@ def product_call(spec: GemmSpec, schedule: Schedule) -> KernelCall:
     """The product. No size, stride or alignment is compiled in."""
     variant, token_blocks, height, column_blocks, share, extra, blocks, _ = schedule
     tokens = as_one_matrix(spec.a)
-    a_map = _tensor_map(A, tokens, height // variant.sharers)
-    d_map = _tensor_map(D, spec.d, height) if variant.staged else a_map
+    a_map = tensor_map(A, tokens, height // variant.sharers)
+    d_map = tensor_map(D, spec.d, height) if variant.staged else a_map
     weights, d, token_scale, bias = (Pointer(slot, "u8", 1) for slot in (B, D, A_SCALE, BIAS))
     row_bytes = Number(spec.d.strides[-2] * spec.d.itemsize, "i32")
     target = Target(d, row_bytes, token_scale, bias, real(spec.alpha, "float32"))

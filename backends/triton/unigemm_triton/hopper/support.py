@@ -9,9 +9,9 @@ from unigemm_triton.hopper.variants import STEP, TILE_COLUMNS, Formats, Output, 
 
 PACKING = "hopper"
 FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
-_ACTIVATIONS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float16": "f16", "bfloat16": "bf16"}
+OPERANDS = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float16": "f16", "bfloat16": "bf16"}
 _LEAST_GROUP = 32  # one fp8 instruction sums this much of k
-_LARGEST_INDEX = 2**31 - 2**20  # the kernel's are 32-bit, and a block reaches past the end
+LARGEST_INDEX = 2**31 - 2**20  # the kernel's are 32-bit, and a block reaches past the end
 
 
 def record_for(weights: OperandSpec, hardware: Hardware) -> Record | None:
@@ -22,7 +22,7 @@ def record_for(weights: OperandSpec, hardware: Hardware) -> Record | None:
         hardware.arch == "sm_90"
         and values.dtype in ("int4", "uint4")
         and values.size > 0
-        and max(values.shape[-2:]) < _LARGEST_INDEX
+        and max(values.shape[-2:]) < LARGEST_INDEX
         and all(broadcasts(grid.distinct_shape[:-2], values.distinct_shape[:-2]) for grid in (scale, zero) if grid)
         and group >= _LEAST_GROUP
         and (scale is None or scale.dtype in FLOATS)
@@ -45,30 +45,30 @@ def matrix_count(weights: OperandSpec) -> int:
 
 
 def as_one_matrix(array: ArraySpec) -> ArraySpec:
-    """The matrix whose rows are those of a whole batch, and any between them. `_stacks` says whether there is one."""
+    """The matrix whose rows are those of a whole batch, and any between them. `stacks` says whether there is one."""
     (*batch, rows, cols), (*outer, pitch, step) = array.shape, array.strides
     pitch = pitch if rows > 1 else math.gcd(*outer)
     rows += sum((size - 1) * (stride // pitch) for size, stride in zip(batch, outer, strict=True) if pitch)
     return ArraySpec(array.dtype, (rows, cols), (pitch, step), array.alignment)
 
 
-def _stacks(array: ArraySpec) -> bool:
+def stacks(array: ArraySpec) -> bool:
     """Whether each matrix of a batch starts a whole number of rows after the first."""
     whole = as_one_matrix(array)
     pitch = whole.strides[0]
     steps_by_rows = all(stride > 0 < pitch and stride % pitch == 0 for stride in array.strides[:-2] if stride)
-    return steps_by_rows and whole.shape[0] < _LARGEST_INDEX
+    return steps_by_rows and whole.shape[0] < LARGEST_INDEX
 
 
-def _has_contiguous_rows(array: ArraySpec) -> bool:
+def has_contiguous_rows(array: ArraySpec) -> bool:
     return (array.strides[-1] == 1 or array.shape[-1] == 1) and array.alignment >= array.itemsize
 
 
 def suits_copy_engine(array: ArraySpec) -> bool:
     """Whether a matrix has contiguous rows that start fully aligned and in order."""
     (rows, cols), pitch = array.shape, array.strides[0]
-    in_order = rows == 1 or (cols <= pitch < _LARGEST_INDEX and pitch * array.itemsize % FULL_ALIGNMENT == 0)
-    return _has_contiguous_rows(array) and array.alignment == FULL_ALIGNMENT and in_order
+    in_order = rows == 1 or (cols <= pitch < LARGEST_INDEX and pitch * array.itemsize % FULL_ALIGNMENT == 0)
+    return has_contiguous_rows(array) and array.alignment == FULL_ALIGNMENT and in_order
 
 
 def _token_scale(spec: GemmSpec) -> str | Refusal | None:
@@ -86,19 +86,19 @@ def _token_scale(spec: GemmSpec) -> str | Refusal | None:
 def formats_for(spec: GemmSpec, record: Record) -> Formats | Refusal:
     """What the kernel must be compiled for, or why it cannot take `spec`."""
     d, bias = spec.d, spec.bias
-    if not 0 < spec.batch * spec.m < _LARGEST_INDEX:
+    if not 0 < spec.batch * spec.m < LARGEST_INDEX:
         return Refusal("the Hopper kernel takes 1 to about 2**31 rows")
-    if spec.offsets and (spec.offsets.dtype != "int32" or not _has_contiguous_rows(spec.offsets)):
+    if spec.offsets and (spec.offsets.dtype != "int32" or not has_contiguous_rows(spec.offsets)):
         return Refusal("the Hopper kernel needs offsets as contiguous int32")
-    if spec.a.dtype not in _ACTIVATIONS or spec.a_zero:
-        return Refusal(f"the Hopper kernel takes {', '.join(_ACTIVATIONS)} activations without zero points")
-    if not (_stacks(spec.a) and suits_copy_engine(as_one_matrix(spec.a))):
+    if spec.a.dtype not in OPERANDS or spec.a_zero:
+        return Refusal(f"the Hopper kernel takes {', '.join(OPERANDS)} activations without zero points")
+    if not (stacks(spec.a) and suits_copy_engine(as_one_matrix(spec.a))):
         return Refusal("the Hopper kernel needs the rows of a contiguous and aligned to 16 bytes")
     if spec.c or spec.out_scale or spec.out_factor != 1:
         return Refusal("the Hopper kernel fuses neither c nor out_scale")
-    if not all(array.dtype in FLOATS and _has_contiguous_rows(array) for array in (d, bias) if array):
+    if not all(array.dtype in FLOATS and has_contiguous_rows(array) for array in (d, bias) if array):
         return Refusal(f"the Hopper kernel needs d and bias in contiguous rows of {', '.join(FLOATS)}")
-    if abs(d.strides[-2]) * d.itemsize > _LARGEST_INDEX:
+    if abs(d.strides[-2]) * d.itemsize > LARGEST_INDEX:
         return Refusal("the Hopper kernel needs the rows of d less than 2 GiB apart")
     token_scale = _token_scale(spec)
     if isinstance(token_scale, Refusal):
@@ -107,4 +107,4 @@ def formats_for(spec: GemmSpec, record: Record) -> Formats | Refusal:
     output = Output(FLOATS[d.dtype], token_scale, bias and FLOATS[bias.dtype], spec.activation, paired)
     # Only fp8 sums under one scale for all of k have anything to gain from "fast".
     fast = spec.precision == "fast" and record.by_column and spec.a.itemsize == 1
-    return Formats(a=_ACTIVATIONS[spec.a.dtype], record=record, output=output, fast=fast)
+    return Formats(a=OPERANDS[spec.a.dtype], record=record, output=output, fast=fast)
