@@ -1,16 +1,20 @@
 """Which calls cuBLASLt computes as unigemm defines them, and how long it takes. Its heuristic decides the rest."""
 
+import math
+
 from unigemm import GemmSpec, Refusal
 from unigemm.blas import BlasCall
 from unigemm.device import Hardware
 from unigemm.dtypes import DTYPES, FP8, WIDE_FLOATS
-from unigemm.layout import FULL_ALIGNMENT, MOST_PITCH_BYTES
+from unigemm.layout import FULL_ALIGNMENT, MOST_PITCH_BYTES, ceil_div
 
 _LAUNCH_US = 3.0
-# How much longer than the floor, as measured on an H100.
-_SLOWDOWN = {"unaligned": 4.0, "vector": 1.35, "1x128": 1.5, "128x128": 1.5}
+_UNALIGNED_SLOWDOWN = 4.0  # over the floor, as measured on an H100
 # Its kernels for unaligned matrices do not load ahead, and split only a k beyond about this.
 _UNALIGNED_US_PER_K, _UNSPLIT_K = 0.008, 1024
+# With scales by row or by block, on an H100: a tile's own time, that of each step of k, and what a full GPU adds to it.
+_SCALED_TILE, _TILE_US, _STEP_US, _SCALED_MEMORY_SLOWDOWN = 128, 1.2, 0.28, 1.1
+_LOADED_STEP_US = {"fast": 0.025, "rows": 0.1, "blocks": 0.11}
 _TF32_SHARE = 0.5  # of the float16 rate
 
 
@@ -53,8 +57,22 @@ def uses_tf32(spec: GemmSpec) -> bool:
     return spec.precision == "fast" and spec.a.dtype == "float32"
 
 
+def _scaled_us(spec: GemmSpec, hardware: Hardware) -> float:
+    """Scales by row or by block are mostly served in waves of square tiles, with a launch for each matrix."""
+    filled = ceil_div(spec.m, _SCALED_TILE) * ceil_div(spec.n, _SCALED_TILE) / hardware.units
+    waves = math.ceil(filled)
+    kind = "blocks" if spec.scales_vary_along_k else "fast" if spec.precision == "fast" else "rows"
+    # Below one wave this is a best case: it sometimes has smaller tiles, and its rivals are rated as hopefully.
+    step_us = _STEP_US * (filled**0.75 if filled < 1 else waves)
+    matrix_us = waves * _TILE_US + ceil_div(spec.k, _SCALED_TILE) * (step_us + filled * _LOADED_STEP_US[kind])
+    memory_us = _SCALED_MEMORY_SLOWDOWN * spec.traffic_bytes / hardware.bytes_per_us
+    return spec.batch * _LAUNCH_US + max(spec.batch * matrix_us, memory_us)
+
+
 def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
     """The time of the heuristic's first choice."""
+    if call.a_scale and call.a_scale.mode != "scalar":
+        return _scaled_us(spec, hardware)
     time = hardware.ideal_us(spec)
     if uses_tf32(spec):
         time = min(time, hardware.ideal_us(spec, "float16") / _TF32_SHARE)
@@ -65,7 +83,6 @@ def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
     )
     along_k = call.a.transposed and not call.b.transposed
     if (not aligned and (spec.a.itemsize <= 2 or uses_tf32(spec))) or (spec.a.dtype == "int8" and not along_k):
-        time *= _SLOWDOWN["unaligned"]
+        time *= _UNALIGNED_SLOWDOWN
         time += _UNALIGNED_US_PER_K * min(spec.k, _UNSPLIT_K) if min(spec.m, spec.n) > 64 else 0
-    launches = call.batch if call.needs_loop else 1
-    return launches * _LAUNCH_US + time * _SLOWDOWN.get(call.a_scale.mode if call.a_scale else "", 1)
+    return _LAUNCH_US + time
