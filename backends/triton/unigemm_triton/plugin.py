@@ -13,6 +13,7 @@ from unigemm.device import Device
 from unigemm.hookspec import Availability, Launch, Transforms
 from unigemm_triton import tiles
 from unigemm_triton.hopper import offers as hopper
+from unigemm_triton.hopper.dense import offers as dense
 
 TAKES_OFFSETS = True
 
@@ -39,13 +40,13 @@ def _build_product(spec: GemmSpec, tile: tiles.Tile, device: Device) -> Launch:
 def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
     if refusal := _refusal(device):
         return refusal
-    own = hopper.offers(spec, device)
+    own = hopper.offers(spec, device) or dense.offers(spec, device)
     tile = tiles.choose(spec, device.hardware)
     if isinstance(tile, Refusal):
         return own or tile
     build = functools.partial(_build_product, spec, tile, device)
     portable = Offer(tile.name, tiles.estimate_us(spec, tile, device.hardware), build)
-    return [portable] if own is None or isinstance(own, Refusal) else [*own, portable]
+    return [portable] if isinstance(own, Refusal) else [*own, portable]
 
 
 @hookimpl
