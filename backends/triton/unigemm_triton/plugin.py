@@ -14,6 +14,7 @@ from unigemm.hookspec import Availability, Launch, Transforms
 from unigemm_triton import tiles
 from unigemm_triton.hopper import offers as hopper
 from unigemm_triton.hopper.dense import offers as dense
+from unigemm_triton.hopper.streamed import offers as streamed
 
 TAKES_OFFSETS = True
 
@@ -40,7 +41,7 @@ def _build_product(spec: GemmSpec, tile: tiles.Tile, device: Device) -> Launch:
 def unigemm_offers(spec: GemmSpec, device: Device) -> Sequence[Offer] | Refusal:
     if refusal := _refusal(device):
         return refusal
-    own = hopper.offers(spec, device) or dense.offers(spec, device)
+    own = hopper.offers(spec, device) or [*dense.offers(spec, device), *streamed.offers(spec, device)]
     tile = tiles.choose(spec, device.hardware)
     if isinstance(tile, Refusal):
         return own or tile
