@@ -21,9 +21,9 @@ def by_rows(m, n, k):
     return GemmSpec(m, n, k, a=FP8, a_block=(1, -1), b_block=(-1, 1), d="bfloat16")
 
 
-def by_blocks(m, n, k):
-    """The scales lie as torch needs them."""
-    scales = {"a_scale": f"float32:1,{m}", "b_scale": f"float32:1,{k // 128}"}
+def by_blocks(m, n, k, a_scale=None):
+    """By default the scales lie as torch needs them."""
+    scales = {"a_scale": a_scale or f"float32:1,{m}", "b_scale": f"float32:1,{k // 128}"}
     return GemmSpec(m, n, k, a=FP8, a_block=(1, 128), b_block=(128, 128), d="bfloat16", **scales)
 
 
@@ -42,6 +42,7 @@ CASES = [
         for name, spec in (("row", by_rows), ("block", by_blocks))
         for sizes in [(4096, 7168, 2048), (1000, 5120, 3072), (384, 14336, 4096), (6000, 2048, 512)]
     ),
+    ("fp8, row-major block scales", by_blocks(3840, 4096, 4096, "float32"), NO_SLOWER),
     *(("float32", GemmSpec(*sizes), NO_SLOWER) for sizes in [(1024,) * 3, (2048,) * 3, (4096, 4096, 256)]),
     ("float32", GemmSpec(256, 8192, 4096), NO_SLOWER),
     ("float32", GemmSpec(3001, 2999, 1001), NO_SLOWER),
@@ -76,7 +77,8 @@ def rivals_for(spec):
         theirs = functools.partial(torch.matmul, a, b, out=out)
         if spec.a_scale:
             scales = random(spec.a_scale, torch.rand), random(spec.b_scale, torch.rand)
-            theirs = functools.partial(torch._scaled_mm, a, b, *scales, out_dtype=out.dtype, out=out)
+            laid_out = scales[0].T.contiguous().T, scales[1]
+            theirs = functools.partial(torch._scaled_mm, a, b, *laid_out, out_dtype=out.dtype, out=out)
             a, b = Quantized(a, scales[0], block=spec.a_block), Quantized(b, scales[1], block=spec.b_block)
         rivals["ours"].append(unigemm.plan(GemmProblem(a, b, out=out, precision=spec.precision)))
         rivals["torch"].append(theirs)

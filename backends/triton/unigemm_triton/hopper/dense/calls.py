@@ -104,7 +104,11 @@ def _fp8_calls(spec: GemmSpec, variant: Variant, hardware: Hardware) -> Iterator
     if copy := scales_copy(spec):
         repeats = spec.a_block[0], spec.a_block[1] // variant.step
         spread = portable.spread_call(spec.a_scale, repeats, copy, 1.0, hardware)
-        yield spread, [places[A_SCALE]] * 3 + [places[WORKSPACE]]
+        # Started early, its few blocks would crowd onto the first multiprocessors that the previous kernel leaves.
+        yield (
+            spread._replace(options={**spread.options, "launch_pdl": False}),
+            [places[A_SCALE]] * 3 + [places[WORKSPACE]],
+        )
         spec, places[A_SCALE] = spec.replace(a_scale=copy), places[WORKSPACE]
     yield _product_call(spec, variant, hardware), places
 
