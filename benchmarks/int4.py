@@ -1,6 +1,6 @@
 """Products by int4 weights on a Hopper GPU, through the public interface, beside other libraries' kernels.
 
-    python benchmarks/int4.py [--peers FILE] [--json FILE] [--only TEXT ...]
+    python benchmarks/int4.py [--peers FILE] [--json FILE] [--only TEXT ...] [--step compile|time]
 
 FILE is a Python module with `PEERS`, a dict of `make(m, n, k, group) -> (run, expected)`: `run()` launches one
 product on new random operands, on torch's current stream, and returns a result that should be near `expected`.
@@ -12,10 +12,12 @@ import concurrent.futures
 import contextlib
 import functools
 import importlib.util
+import itertools
 import json
 import multiprocessing
 import os
 import statistics
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -25,15 +27,16 @@ import unigemm
 
 TUNED = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (8192, 8192)]
 UNTUNED = [(4608, 3584), (2560, 8192), (768, 4096), (16384, 3072)]
-# For each type of activation, the peers and the largest m at which each is worth timing.
+# For each type of activation, the peers and the values of m at which each comes near the fastest.
+ANY_M = range(2**31)
 RIVALS = {
-    "fp8": {"w4a8/humming_pdl": None, "w4a8/vllm_cutlass_tuned": None, "w4a8/mslk": None},
+    "fp8": {"w4a8/humming_pdl": ANY_M, "w4a8/vllm_cutlass_tuned": ANY_M, "w4a8/mslk": ANY_M},
     "bf16": {
-        "w4a16/humming_pdl": None,
-        "w4a16/machete_tuned": None,
-        "w4a16/mslk": None,
-        "w4a16/marlin": 256,
-        "w4a16/torch_int4pack": 16,
+        "w4a16/humming_pdl": ANY_M,
+        "w4a16/machete_tuned": ANY_M[16:],
+        "w4a16/mslk": ANY_M[128:],
+        "w4a16/marlin": ANY_M[:129],
+        "w4a16/torch_int4pack": ANY_M[:5],
     },
 }
 FOLDING = ("w4a8/vllm_cutlass_tuned", "w4a8/mslk")  # they round code times scale to fp8
@@ -47,7 +50,9 @@ OURS = {
     "unigemm columns fast": (-1, False, "fast"),
 }
 DENSE = {"dense fp8": False, "dense fp8 fast": True}
+ROUNDS = 9
 WORST_ERROR = 1e-2  # in norm; bfloat16 results alone are off by 2e-3
+WORST_FOLDED_ERROR = 4e-2  # against the weights as they were before folding
 
 
 class Case(NamedTuple):
@@ -81,16 +86,32 @@ def exact_peer(name):
     return any_peer(name) and name not in FOLDING
 
 
-# The cases, our contender, its rivals, and the least geometric mean of the fastest rival's time over ours.
+class Target(NamedTuple):
+    """The least ratio of the fastest rival's time over ours: on the tuned shapes its geometric mean, else its worst."""
+
+    title: str
+    rivals: str
+    least: float
+    is_rival: Callable[[str], bool]
+    a: str | None = None
+    sizes: tuple[int, ...] = ()
+    ours: str = "unigemm"
+
+
+EXACT, LARGE = "those that apply scales exactly", (512, 3840)
 TARGETS = [
-    ("fp8", (1, 4, 16), "unigemm", any_peer, 1.5),
-    ("fp8", (32, 64, 128), "unigemm", exact_peer, 1.2),
-    ("fp8", (512, 3840), "unigemm", exact_peer, 1.05),
-    ("fp8", (512, 3840), "unigemm fast", FOLDING.__contains__, 1.0),
-    ("fp8", (512, 3840), "unigemm columns", "dense fp8".__eq__, 0.95),
-    ("fp8", (512, 3840), "unigemm columns fast", DENSE.__contains__, 0.95),
-    ("bf16", (1, 4, 16), "unigemm", any_peer, 1.4),
-    ("bf16", (64, 128, 512, 3840), "unigemm", any_peer, 1.0),
+    Target("fp8, m = 1, 4, 16", "all", 1.5, any_peer, "fp8", (1, 4, 16)),
+    Target("fp8, m = 32, 64, 128", EXACT, 1.2, exact_peer, "fp8", (32, 64, 128)),
+    Target("fp8, m = 512, 3840", EXACT, 1.05, exact_peer, "fp8", LARGE),
+    Target('the same, "fast"', "those that fold scales", 1.0, FOLDING.__contains__, "fp8", LARGE, "unigemm fast"),
+    Target("the same, column scales", "dense fp8", 0.95, "dense fp8".__eq__, "fp8", LARGE, "unigemm columns"),
+    Target(
+        "the same with both", "dense fp8 in either mode", 0.95, DENSE.__contains__, "fp8", LARGE, "unigemm columns fast"
+    ),
+    Target("bf16, m = 1, 4, 16", "all", 1.4, any_peer, "bf16", (1, 4, 16)),
+    Target("bf16, m = 64, 128, 512, 3840", "all", 1.0, any_peer, "bf16", (64, 128, *LARGE)),
+    Target("other shapes", EXACT, 0.9, exact_peer),
+    Target('other shapes, "fast"', "all", 0.9, any_peer, ours="unigemm fast"),
 ]
 
 
@@ -98,10 +119,16 @@ def random(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def make_ours(name, m, n, k, group, a):
+@functools.cache
+def weights(n, k, group, zeros, copy):
+    """They serve every m."""
+    return unigemm.quantize(random(n, k).T, "int4", block=(group, 1), symmetric=not zeros)
+
+
+def make_ours(name, a, copies, m, n, k, group):
     own_group, zeros, precision = OURS[name]
     x = unigemm.quantize(random(m, k), "float8_e4m3fn", block=(1, -1)) if a == "fp8" else random(m, k)
-    w = unigemm.quantize(random(n, k).T, "int4", block=(own_group or group, 1), symmetric=not zeros)
+    w = weights(n, k, own_group or group, zeros, next(copies))
     out = torch.empty(m, n, device="cuda", dtype=torch.bfloat16)
     plan = unigemm.plan(unigemm.GemmProblem(x, w, out=out, precision=precision))
     return plan, lambda: (x.dequantize() if a == "fp8" else x.float()) @ w.dequantize()
@@ -128,11 +155,14 @@ def makers(case, peers):
     """For each contender, a function that makes a product on new operands."""
     names = ["unigemm", "unigemm zeros"] if (case.n, case.k) == TUNED[0] else ["unigemm"]
     dense = case.tuned and case.a == "fp8" and case.m >= 512
-    names += ["unigemm fast", "unigemm columns", "unigemm columns fast"] * dense
-    found = {name: functools.partial(make_ours, name, a=case.a) for name in names}
+    names += ["unigemm fast"] * (case.a == "fp8" and case.m >= 200) + [
+        "unigemm columns",
+        "unigemm columns fast",
+    ] * dense
+    found = {name: functools.partial(make_ours, name, case.a, itertools.count()) for name in names}
     found |= {name: functools.partial(make_dense, name) for name in DENSE if dense}
-    for name, most in RIVALS[case.a].items():
-        if name in peers and case.m <= (most or case.m) and not (case.group == 32 and name in NO_GROUP_32):
+    for name, sizes in RIVALS[case.a].items():
+        if name in peers and case.m in sizes and not (case.group == 32 and name in NO_GROUP_32):
             found[name] = peers[name]
     return {name: functools.partial(make, *case[1:]) for name, make in found.items()}
 
@@ -143,6 +173,7 @@ def warm(case, path):
         if "unigemm" in name or "humming" in name:
             with contextlib.suppress(Exception):  # `measure` reports it
                 make()
+    weights.cache_clear()
     torch.cuda.empty_cache()
 
 
@@ -160,13 +191,13 @@ def measure(case, peers):
             continue
         expected = expected() if callable(expected) else expected
         error = float((run().float() - expected).norm() / expected.norm())
-        if not error < WORST_ERROR:
+        if not error < (WORST_FOLDED_ERROR if name == "unigemm fast" else WORST_ERROR):
             raise SystemExit(f"{case}: {name} is off by {error}")
     row = {"case": case, "kernel": rivals["unigemm"][0].kernel}
-    row["back to back"] = device_us(rivals, 48 if case.m <= 256 else 4)
+    row["back to back"] = device_us(rivals, 48 if case.m <= 256 else 4, ROUNDS)
     if case.tuned and case.m in (1, 16, 128):
         apart = {name: [lambda run=run: (run(), plain.add_(1)) for run in runs] for name, runs in rivals.items()}
-        row["apart"] = device_us(apart, 48)
+        row["apart"] = device_us(apart, 48, ROUNDS)
     return row
 
 
@@ -176,23 +207,24 @@ def ratio(times, ours, is_rival):
     return min(rivals) / times[ours] if rivals else None
 
 
-def summarize(rows):
-    for a, sizes, ours, is_rival, target in TARGETS:
-        chosen = [row for row in rows if row["case"].tuned and row["case"].a == a and row["case"].m in sizes]
-        ratios = [found for row in chosen if (found := ratio(row["back to back"], ours, is_rival))]
+def summary(rows):
+    """The lines of a table of the targets."""
+    yield from ("| Case | Rivals | Geometric mean | Range | Target |", "|---" * 5 + "|")
+    for title, rivals, least, is_rival, a, sizes, ours in TARGETS:
+        ratios = []
+        for row in rows:
+            case, times = row["case"], row["back to back"]
+            if (case.tuned and case.a == a and case.m in sizes) if a else not case.tuned:
+                # With few rows or bf16, "fast" is the same kernel and is not timed again.
+                ratios += filter(None, [ratio(times, ours if ours in times else "unigemm", is_rival)])
         if ratios:
-            mean = statistics.geometric_mean(ratios)
-            verdict = f"target {target}x: {'met' if mean >= target else 'MISSED'}"
-            print(f"{a} m={sizes} {ours}: {mean:.3f}x, from {min(ratios):.2f} to {max(ratios):.2f}; {verdict}")
-    untuned = {row["case"]: ratio(row["back to back"], "unigemm", exact_peer) for row in rows if not row["case"].tuned}
-    if untuned and all(untuned.values()):
-        worst = min(untuned, key=untuned.get)
-        mean = statistics.geometric_mean(untuned.values())
-        print(f"untuned: {mean:.3f}x; the worst is {untuned[worst]:.2f}x at {worst}; target 0.9x")
+            mean, low, high = statistics.geometric_mean(ratios), min(ratios), max(ratios)
+            target = f"{least}{'' if a else ' at worst'}" + ", **missed**" * ((mean if a else low) < least)
+            yield f"| {title} | {rivals} | {mean:.3f} | {low:.2f} to {high:.2f} | {target} |"
 
 
 def host_times():
-    plan, _ = make_ours("unigemm", 1, 256, 256, 128, "fp8")
+    plan, _ = make_ours("unigemm", "fp8", itertools.count(), 1, 256, 256, 128)
     a, b, out = random(1, 256), random(256, 256), random(1, 256)
     times = wall_us({"plan": plan, "torch.mm": lambda: torch.mm(a, b, out=out)}, 300, torch.cuda.synchronize)
     print(f"host time of a Plan with out: {times['plan']:.2f} us, torch.mm {times['torch.mm']:.2f} us; target half")
@@ -203,11 +235,15 @@ def main():
     parser.add_argument("--peers", help="the module that makes other libraries' products")
     parser.add_argument("--json", default=os.devnull, help="where to write every time, a line for each case")
     parser.add_argument("--only", nargs="*", default=[""], help='parts of the names of cases, such as "fp8 16x"')
+    parser.add_argument("--step", choices=["compile", "time"], help="only one; compiling may share the GPU with others")
     options = parser.parse_args()
     cases = [case for case in CASES if any(text in str(case) for text in options.only)]
-    workers = min(len(cases), len(os.sched_getaffinity(0)), 16)
-    with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(functools.partial(warm, path=options.peers), cases))
+    if options.step != "time":
+        workers = min(len(cases), len(os.sched_getaffinity(0)), 16)
+        with concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(functools.partial(warm, path=options.peers), cases))
+    if options.step == "compile":
+        return
 
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     host_times()
@@ -218,7 +254,7 @@ def main():
             print(json.dumps(rows[-1]), file=file, flush=True)
             times = "  ".join(f"{name} {time:.2f}" for name, time in rows[-1]["back to back"].items())
             print(f"{case!s:34} {times}", flush=True)
-    summarize(rows)
+    print(*summary(rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
-"""Turns the times that `int4.py --json` wrote into the tables and the plot of docs/int4.md. It needs matplotlib.
+"""Puts the times that `int4.py --json` wrote into the tables of docs/int4.md, and draws its plot. It needs matplotlib.
 
-python benchmarks/int4_report.py TIMES.jsonl PLOT.svg
+    python benchmarks/int4_report.py TIMES.jsonl docs/int4.md
+
+Each table follows a comment that names it.
 """
 
 import json
+import re
 import sys
+from pathlib import Path
 
-from int4 import FOLDING, RIVALS, TUNED, UNTUNED, Case, any_peer, exact_peer, summarize
+from int4 import FOLDING, RIVALS, TUNED, UNTUNED, Case, any_peer, exact_peer, summary
 from matplotlib import pyplot
 
 LIBRARIES = {
@@ -31,12 +35,29 @@ def cell(times, ours, is_rival):
     return f"{times[ours]:.1f} / {times[rival]:.1f}" + f" {library(rival)}" * any_peer(rival)
 
 
-def table(title, rows, a, shapes, ours="unigemm", is_rival=exact_peer, timing="back to back", group=128):
-    print(f"\n{title}\n\n| m | {' | '.join(f'{n} x {k}' for n, k in shapes)} |\n{'|---' * (1 + len(shapes))}|")
+def table(rows, a, shapes, ours="unigemm", is_rival=exact_peer, timing="back to back", group=128):
+    yield from (f"| m | {' | '.join(f'{n} x {k}' for n, k in shapes)} |", "|---" * (1 + len(shapes)) + "|")
     for m in sorted({case.m for case in rows}):
         cells = [cell(rows.get(Case(a, m, *shape, group), {}).get(timing), ours, is_rival) for shape in shapes]
         if all(cells):
-            print(f"| {m} | {' | '.join(cells)} |")
+            yield f"| {m} | {' | '.join(cells)} |"
+
+
+def tables(rows):
+    """The lines of each, by its name."""
+    found = {"summary": summary(list(rows.values()))}
+    for a in RIVALS:
+        found[a] = table(rows, a, TUNED)
+        found[f"{a} apart"] = table(rows, a, TUNED, is_rival=any_peer, timing="apart")
+        found[f"{a} other shapes"] = table(rows, a, UNTUNED)
+        found[f"{a} group 32"] = table(rows, a, TUNED[:1], group=32)
+        found[f"{a} zero points"] = table(rows, a, TUNED[:1], "unigemm zeros")
+    return found | {
+        "fast": table(rows, "fp8", TUNED, "unigemm fast", FOLDING.__contains__),
+        "fast other shapes": table(rows, "fp8", UNTUNED, "unigemm fast", any_peer),
+        "columns": table(rows, "fp8", TUNED, "unigemm columns", "dense fp8".__eq__),
+        "columns fast": table(rows, "fp8", TUNED, "unigemm columns fast", lambda name: "dense" in name),
+    }
 
 
 def plot(rows, path):
@@ -60,20 +81,16 @@ def plot(rows, path):
         figure.savefig(path, metadata={"Date": None})
 
 
-def main(times_path, plot_path):
+def main(times_path, page_path):
     with open(times_path) as file:
         rows = {Case(*row["case"]): row | {"case": Case(*row["case"])} for row in map(json.loads, file)}
-    summarize(list(rows.values()))
-    for a in RIVALS:
-        table(a, rows, a, TUNED)
-        table(f"{a}, with a plain kernel between", rows, a, TUNED, is_rival=any_peer, timing="apart")
-        table(f"{a}, other shapes", rows, a, UNTUNED)
-        table(f"{a}, group 32", rows, a, TUNED[:1], group=32)
-        table(f"{a}, zero points", rows, a, TUNED[:1], "unigemm zeros")
-    table("fp8, fast", rows, "fp8", TUNED, "unigemm fast", FOLDING.__contains__)
-    table("fp8, column scales", rows, "fp8", TUNED, "unigemm columns", "dense fp8".__eq__)
-    table("fp8, column scales, fast", rows, "fp8", TUNED, "unigemm columns fast", lambda name: "dense" in name)
-    plot(rows, plot_path)
+    page, found = Path(page_path), tables(rows)
+
+    def filled(match):
+        return "\n".join([f"<!-- {match[1]} -->", *found[match[1]], ""])
+
+    page.write_text(re.sub(r"<!-- (.+) -->\n(?:\|.*\n)*", filled, page.read_text()))
+    plot(rows, page.with_suffix(".svg"))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Specs for the tests of the Hopper int4 kernel."""
 
+import functools
+
 import unigemm
 from unigemm import GemmSpec
 from unigemm.layout import ArraySpec
 from unigemm_cublaslt.hardware import TYPICAL_CARDS
-from unigemm_triton.hopper.schedule import schedules
+from unigemm_triton.hopper.choice import schedules
 from unigemm_triton.hopper.support import formats_for, record_for
 
 FP8 = "float8_e4m3fn"
@@ -36,13 +38,13 @@ def native_plan(problem, algo=None):
     return plan
 
 
+@functools.cache
 def every_block(a):
     """A ragged spec and a schedule for each shape of block. The largest has blocks that go through several items."""
     found = {}
-    for m, n in (1, 456), (13, 456), (29, 456), (101, 456), (1100, 3064):
+    for m, n in (13, 456), (29, 456), (101, 456), (1100, 3064):
         spec = int4_spec(m, n, 1100, a)
-        for schedule in schedules_of(spec):
-            found[schedule.variant.name] = spec, schedule
+        found |= {each.variant.name: (spec, each) for each in schedules_of(spec)}
     return found
 
 
@@ -51,6 +53,14 @@ FORMATS = {
     "fp8 group 32 zeros": {"group": 32, "b": "uint4", "b_zero": "int8", "b_scale": "float16", "d": "float32"},
     "fp8 group 64": {"group": 64, "b_scale": "float32", "bias": "bfloat16", "activation": "gelu_tanh", "alpha": 0.5},
     "fp8 columns": {"group": -1, "b_scale": "float32", "d": "float16", "bias": "float32", "activation": "relu"},
+    "fp8 folded": {"precision": "fast"},
+    "e5m2 folded group 32": {
+        "a": "float8_e5m2",
+        "group": 32,
+        "b_scale": "float32",
+        "precision": "fast",
+        "d": "float32",
+    },
     "fp8 columns fast": {"group": -1, "precision": "fast", "a_block": (-1, -1)},
     "e5m2 unsigned": {"a": "float8_e5m2", "group": None, "b": "uint4", "a_block": None, "d": "float32"},
     "fp16 zeros": {"a": "float16", "b_zero": "int8", "b_scale": "float16", "d": "float16", "bias": "float16"},

@@ -72,6 +72,9 @@ def relative_slack(spec, gpu, lowered):
         return 1e-13
     if (gpu or lowered) and spec.a.dtype in ("float16", "bfloat16") and (spec.b_scale or spec.b_zero):
         return float(ml_dtypes.finfo(spec.a.dtype).eps) / 2
+    folds = spec.precision == "fast" and spec.a.dtype.startswith("float8") and spec.b.dtype == "int4"
+    if gpu and folds and spec.b_block[0] > 0:  # each weight may be rounded to e4m3
+        return 2**-4
     coarse = spec.a.dtype.startswith("float8") or spec.precision == "fast"
     hardware_tanh = gpu and spec.activation == "gelu_tanh"
     return 2e-3 if gpu and coarse else 1e-5 if hardware_tanh else 2e-6

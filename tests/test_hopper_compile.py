@@ -18,17 +18,31 @@ from unigemm_triton.hopper import calls  # noqa: E402
 from unigemm_triton.hopper.kernels import product  # noqa: E402
 
 
+def dump(option, tmp_path):
+    return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, tmp_path / "kernel.cubin"], text=True)
+
+
+def machine_code(tmp_path):
+    """The instructions of the kernel that was last `compiled`."""
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(.*?);", dump("-sass", tmp_path))
+
+
 def compiled(spec, schedule, tmp_path):
     """The kernel's PTX, and the bytes of registers that it spills."""
-    kernel = calls.product_call(spec, schedule).compile(H100)
+    kernel, variant = calls.product_call(spec, schedule).compile(H100), schedule.variant
     (tmp_path / "kernel.cubin").write_bytes(kernel.kernel)
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"])
-    registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", dump("-res-usage", tmp_path)).groups())
     # With fewer, the warps that multiply would wait for ever for the registers that the others give up.
-    assert registers == schedule.variant.registers
+    assert registers == variant.registers
     code = kernel.asm["ptx"]
     assert re.findall(r"\.b8 (\w+)\[128\]", code) == [product.A_MAP.value, product.D_MAP.value]
-    assert ("wgmma.mma_async" if schedule.variant.warpgroups else "mma.sync") in code
+    assert ("wgmma.mma_async" if variant.warpgroups else "mma.sync") in code
+    if variant.warpgroups and variant.instructions > 1:  # the assembler's way out of a hazard is to wait for each one
+        instructions = " ".join(machine_code(tmp_path))
+        assert instructions.count("WARPGROUP.DEPBAR") < instructions.count("GMMA.")
+    if variant.warpgroups:
+        widths = range(variant.narrowest, variant.tokens + 1, variant.grain)
+        assert set(map(int, re.findall(r"m64n(\d+)k", code))) == {width // (1 + (width > 192)) for width in widths}
     return code, stack
 
 
@@ -46,16 +60,17 @@ def test_block(name, tmp_path):
     compiled(*every_block(FP8)[name], tmp_path)
 
 
-@pytest.mark.parametrize("m", [5, 1100])
+@pytest.mark.parametrize("m", [5, 1000])
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(name, m, tmp_path):
-    spec = int4_spec(m, 3064, 1100, **FORMATS[name])
+    spec = int4_spec(m, 4088, 1100, **FORMATS[name])
     compiled(spec, schedules_of(spec)[0], tmp_path)
 
 
 @pytest.mark.parametrize("name", ["fp8 group 64", "bf16 group 32 zeros"])
-def test_groups(name, tmp_path):
-    spec = int4_spec(256, 1536, 4096, groups=64, **FORMATS[name])
+@pytest.mark.parametrize("m", [256, 8192])
+def test_groups(name, m, tmp_path):
+    spec = int4_spec(m, 1536, 4096, groups=64, **FORMATS[name])
     code, spilled = compiled(spec, schedules_of(spec)[0], tmp_path)
     assert spilled <= 16
     assert "atom." not in code
@@ -68,14 +83,22 @@ def test_batches(batch, m, tmp_path):
 
 
 @pytest.mark.parametrize("packs", [True, False])
-@pytest.mark.parametrize("name", ["fp8 group 32 zeros", "fp8 columns", "e5m2 unsigned", "fp16 zeros"])
+@pytest.mark.parametrize("name", ["fp8 group 32 zeros", "fp8 folded", "fp8 columns", "e5m2 unsigned", "fp16 zeros"])
 def test_repacking(name, packs):
     weights = int4_spec(1, 1001, 1100, groups=3, **FORMATS[name]).right
     assert calls.repack_call(weights, record_for(weights, H100), H100, packs=packs).compile(H100).kernel
 
 
+def test_promotion_yields_to_the_other_warpgroup(tmp_path):
+    """An instruction that keeps an operand for the next one cannot yield."""
+    spec = int4_spec(512, 4096, 4096)
+    compiled(spec, schedules_of(spec)[0], tmp_path)
+    keeps = "".join("k" if re.match(r"FFMA.*reuse", line) else " " for line in machine_code(tmp_path))
+    assert 0 < max(map(len, keeps.split())) < 12
+
+
 def test_sizes_are_not_compiled_in():
-    specs = [int4_spec(m, 4096, k) for m in range(9, 17) for k in (4096, 4200)]
+    specs = [int4_spec(m, 4096, k) for m in range(1, 17) for k in (4096, 4200)]
     kernels = [calls.product_call(spec, schedules_of(spec)[0]).compile(H100) for spec in specs]
     assert all(kernel is kernels[0] for kernel in kernels)
 

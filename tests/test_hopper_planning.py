@@ -25,20 +25,36 @@ def test_schedules_cover_the_product_and_fit_the_gpu(name, units):
         assert found
         for variant, token_blocks, height, column_blocks, share, extra, blocks, _ in found:
             tiles = ceil_div(n, TILE_COLUMNS)
-            assert height <= min(m, variant.tokens) and token_blocks * height >= m
+            assert height <= min(m, variant.tokens) and token_blocks == ceil_div(m, height)
             assert 1 <= share <= share + (extra > 0) <= variant.block_tiles
             assert (column_blocks - 1) * share + extra < tiles <= column_blocks * share + extra
-            assert blocks % variant.cluster == column_blocks % variant.sharers == 0
+            assert blocks % variant.split == 0
             assert variant.parts == 1 or blocks >= token_blocks * column_blocks * variant.split
             assert variant.shared_bytes <= SHARED_BYTES[variant.resident]
             assert variant.stages % variant.ways == variant.stages % variant.token_fetchers == 0
         assert len({schedule.variant.name for schedule in found}) == len(found)
 
 
-@pytest.mark.parametrize("a", [FP8, "bfloat16"])
-def test_all_m_share_a_few_kernels(a):
-    sizes = [*range(1, 300), *range(300, 20000, 97)]
-    assert len({schedules_of(int4_spec(m, 4096, 4096, a))[0].variant for m in sizes}) <= 16
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (28672, 4096), (768, 4096), (2560, 8192), (50257, 768), (40, 100)])
+@pytest.mark.parametrize("changes", [{}, {"precision": "fast"}, {"a": "bfloat16"}], ids=str)
+def test_all_m_share_a_handful_of_kernels(changes, n, k):
+    sizes = [*range(1, 70), *range(70, 300, 7), *range(300, 20000, 397), 10**6]
+    assert len({schedules_of(int4_spec(m, n, k, **changes))[0].variant for m in sizes}) <= 6
+
+
+def test_the_search_keeps_to_the_handful():
+    for m in range(1, 600, 13):
+        spec = int4_spec(m, 4096, 4096)
+        assert route(spec).offer.kernel == schedules_of(spec)[0].variant.name
+
+
+def test_only_fast_products_of_many_rows_fold_their_scales():
+    def folds(m, **changes):
+        return any(each.variant.scaling == "folded" for each in schedules_of(int4_spec(m, 4096, 4096, **changes))[:4])
+
+    assert route(int4_spec(3840, 4096, 4096, precision="fast")).offer.kernel.endswith("folded")
+    assert not folds(3840) and not folds(3840, precision="normwise") and not folds(16, precision="fast")
+    assert not folds(3840, precision="fast", b_zero="int8")
 
 
 @pytest.mark.parametrize("m", [1, 16, 200, 3840])
@@ -50,11 +66,11 @@ def test_layers_run_as_they_are(name, m):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_any_groups_run_as_they_are_on_one_kernel(name):
+def test_any_groups_run_as_they_are_on_two_kernels(name):
     specs = [int4_spec(m, 1536, 4096, groups=groups, **FORMATS[name]) for m in (2, 256, 8192) for groups in (8, 64)]
     routes = [route(spec) for spec in specs]
     assert {(found.offer.kernel.endswith("grouped"), found.steps) for found in routes} == {(True, ())}
-    assert len({schedules_of(spec)[0].variant for spec in specs}) == 1
+    assert len({schedules_of(spec)[0].variant for spec in specs}) == 2
 
 
 @pytest.mark.parametrize("sizes", [[0, 0, 0], [1, 1, 1], [193, 0, 193], [1, 385, 1], [600]])

@@ -23,16 +23,20 @@ def hardware(hopper, monkeypatch):
 
 @pytest.mark.parametrize(("a", "name"), [(a, name) for a in (FP8, "bfloat16") for name in every_block(a)])
 def test_block(gpu, hardware, a, name):
-    spec, _ = every_block(a)[name]
-    if name not in [schedule.variant.name for schedule in schedules_of(spec, hardware)]:
+    """On its ragged product, then at each width of instruction, with so many columns that m is not divided."""
+    ragged, (variant, *_) = every_block(a)[name]
+    if name not in [schedule.variant.name for schedule in schedules_of(ragged, hardware)]:
         pytest.skip("this GPU has no use for the block")
-    problem = gpu.random(spec, init="exact")
-    np.testing.assert_array_equal(host(native_plan(problem, name)()), host(expected(problem)[0].astype(BF16)))
+    n = variant.block_tiles * 16 * (hardware.units * 3 // 4 // variant.split) - 8
+    widths = range(variant.narrowest, variant.tokens + 1, variant.grain) if variant.narrowest < variant.tokens else ()
+    for spec in ragged, *(int4_spec(width - 3, n, 1000, a) for width in widths):
+        problem = gpu.random(spec, init="exact")
+        np.testing.assert_array_equal(host(native_plan(problem, name)()), host(expected(problem)[0].astype(BF16)))
 
 
 @pytest.mark.parametrize(
     ("m", "n", "algo"),
-    [(5, 1001, "hopper mma 8x64 by 4x2"), (29, 1001, "hopper wgmma 32x64 by 2x2"), (1100, 3064, None)],
+    [(5, 1001, "hopper mma 16x64 by 4x2"), (29, 1001, "hopper wgmma 32x64 by 2x2"), (1000, 4088, None)],
 )
 @pytest.mark.parametrize("name", FORMATS)
 def test_formats(gpu, name, m, n, algo):
@@ -40,6 +44,23 @@ def test_formats(gpu, name, m, n, algo):
     result = native_plan(problem, algo)()
     assert_right(problem, result)
     assert unigemm.verify(problem, result)
+
+
+@pytest.mark.parametrize("k", [100, 256])
+def test_folding_rounds_each_weight_once(gpu, k):
+    """Each code meets scales of both signs, of any size from column to column, and up to 512 apart within one."""
+    rng, n = np.random.default_rng(0), 200
+    grid = -(-k // 64), n
+    scale = rng.choice([-1, 1], grid) * 2.0 ** (rng.uniform(-9, 0, grid) + rng.integers(-60, 60, n))
+    scale[:, 3], scale[0, 5] = 0, 0
+    scale, codes = scale.astype(BF16), rng.integers(-8, 8, (k, n), "int8")
+    weights = Quantized(gpu.array(codes), gpu.array(scale), block=(64, 1), dtype="int4")
+    tokens = gpu.array(np.eye(256), ml_dtypes.float8_e4m3fn)[:, :k]
+    result = native_plan(
+        GemmProblem(tokens, weights, out_dtype="float32", precision="fast"), "hopper wgmma 256x128 folded"
+    )()
+    fraction, exponent = np.frexp(codes * np.repeat(scale.astype(float), 64, 0)[:k])
+    np.testing.assert_array_equal(host(result)[:k], np.ldexp(np.round(16 * fraction) / 16, exponent))
 
 
 @pytest.mark.parametrize("algo", ["hopper mma 16x16 by 8x1", "hopper wgmma 16x64 by 2x1"])

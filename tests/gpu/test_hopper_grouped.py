@@ -6,6 +6,7 @@ import pytest
 from hopper_cases import FORMATS, FP8, int4_spec, native_plan, stacked_spec
 from oracle import assert_right, expected, host
 
+import unigemm
 from unigemm import GemmProblem
 
 pytestmark = pytest.mark.usefixtures("hopper")
@@ -20,10 +21,11 @@ def test_formats(gpu, name):
 
 
 @pytest.mark.parametrize("a", [FP8, "bfloat16"])
-def test_groups_of_every_height_and_rows_beyond_them(gpu, a):
-    """There are more groups than a warp has lanes, and more items than blocks."""
-    sizes = [0, 1, 31, 32, 33, 0, 0, 64, 65, 96, 97, 128, 129, 160, 161, 192, 193, 385, *[0] * 30, *[2] * 20]
-    problem = gpu.random(int4_spec(sum(sizes) + 200, 600, 300, a, groups=len(sizes), bias="bfloat16"), init="exact")
+@pytest.mark.parametrize("empty", [30, 300])
+def test_groups_of_every_height_and_rows_beyond_them(gpu, a, empty):
+    """There are more groups than a warp has lanes, and more items than blocks. Many empty ones bring low blocks."""
+    sizes = [0, 1, 16, 17, 31, 32, 33, 0, 0, 64, 65, 96, 97, 128, 129, 160, 161, 192, 193, 385, *[0] * empty, *[2] * 20]
+    problem = gpu.random(int4_spec(sum(sizes) + 200, 600, 130, a, groups=len(sizes), bias="bfloat16"), init="exact")
     out = gpu.array(np.full(problem.spec.d.shape, np.nan), BF16)
     problem = problem.replace(offsets=gpu.array(np.cumsum(sizes), "int32"), out=out)
     np.testing.assert_array_equal(host(native_plan(problem)()), host(expected(problem)[0].astype(BF16)))
@@ -53,6 +55,13 @@ def test_a_nan_stays_in_its_row(gpu):
 def test_batches(gpu, batch, m):
     problem = gpu.random(stacked_spec(batch, m, 456, 300, bias="bfloat16"))
     assert_right(problem, native_plan(problem)())
+
+
+def test_each_matrix_of_a_batch_folds_its_own_scales(gpu):
+    problem = gpu.random(stacked_spec((3,), 500, 2800, 1024, precision="fast"))
+    plan = native_plan(problem)
+    assert plan.kernel.endswith("folded")
+    assert unigemm.verify(problem, plan())
 
 
 @pytest.mark.parametrize("shape", [(13, 256), (2, 1, 13, 256), (2, 3, 13, 256)])

@@ -13,7 +13,7 @@ from unigemm_triton.hopper.kernels.results import Target
 from unigemm_triton.hopper.schedule import Schedule
 from unigemm_triton.hopper.support import FLOATS, as_one_matrix, matrix_count, packed_bytes
 from unigemm_triton.hopper.variants import STEP, TILE_COLUMNS, Record
-from unigemm_triton.launching import KernelCall, Number, Pointer
+from unigemm_triton.launching import YIELDING, KernelCall, Number, Pointer
 from unigemm_triton.tensor_map import TensorMap
 
 _REPACKED_TILES = 4  # by one block of threads
@@ -43,7 +43,7 @@ def product_call(spec: GemmSpec, schedule: Schedule) -> KernelCall:
     """The product. No size, stride or alignment is compiled in."""
     variant, token_blocks, height, column_blocks, share, extra, blocks, _ = schedule
     tokens = as_one_matrix(spec.a)
-    a_map = tensor_map(A, tokens, height // variant.sharers)
+    a_map = tensor_map(A, tokens, height)
     d_map = tensor_map(D, spec.d, height) if variant.staged else a_map
     weights, d, token_scale, bias = (Pointer(slot, "u8", 1) for slot in (B, D, A_SCALE, BIAS))
     row_bytes = Number(spec.d.strides[-2] * spec.d.itemsize, "i32")
@@ -51,9 +51,9 @@ def product_call(spec: GemmSpec, schedule: Schedule) -> KernelCall:
     counts = spec.m, spec.n, spec.k, token_blocks, height, column_blocks, share, extra
     axes, offsets = tuple(_axes(spec, tokens, variant.record)), spec.offsets and Pointer(OFFSETS, "u8", 1)
     work = Work._make([*(Number(count, "i32") for count in counts), axes, offsets])
-    options = {"num_warps": variant.warps, "maxnreg": variant.registers, "launch_pdl": True}
+    options = {"num_warps": variant.warps, "maxnreg": variant.registers, "launch_pdl": True, YIELDING: True}
     arguments = a_map, d_map, weights, target, work, Constants(variant)
-    return KernelCall(product.int4_product, arguments, blocks, options, variant.shared_bytes, variant.cluster)
+    return KernelCall(product.int4_product, arguments, blocks, options, variant.shared_bytes, variant.split)
 
 
 def repack_call(weights: OperandSpec, record: Record, hardware: Hardware, *, packs: bool) -> KernelCall:

@@ -9,7 +9,8 @@ from unigemm.device import Device, Hardware
 from unigemm.errors import warn
 from unigemm.hookspec import Launch, Packing, Step
 from unigemm.layout import OperandSpec
-from unigemm_triton.hopper.schedule import Schedule, schedules
+from unigemm_triton.hopper.choice import schedules
+from unigemm_triton.hopper.schedule import Schedule
 from unigemm_triton.hopper.support import PACKING, formats_for, matrix_count, packed_bytes, record_for
 from unigemm_triton.hopper.variants import Record
 

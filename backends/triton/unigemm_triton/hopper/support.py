@@ -36,7 +36,7 @@ def record_for(weights: OperandSpec, hardware: Hardware) -> Record | None:
 
 def packed_bytes(n: int, k: int, record: Record) -> int:
     """The size of a [k, n] matrix in the packing."""
-    return ceil_div(n, TILE_COLUMNS) * ceil_div(k, STEP) * record.nbytes
+    return ceil_div(n, TILE_COLUMNS) * (ceil_div(k, STEP) * record.nbytes + TILE_COLUMNS * record.folds)
 
 
 def matrix_count(weights: OperandSpec) -> int:
@@ -105,6 +105,5 @@ def formats_for(spec: GemmSpec, record: Record) -> Formats | Refusal:
         return token_scale
     paired = math.gcd(spec.n, *d.strides[:-1]) % 2 == d.alignment % (2 * d.itemsize) == 0
     output = Output(FLOATS[d.dtype], token_scale, bias and FLOATS[bias.dtype], spec.activation, paired)
-    # Only fp8 sums under one scale for all of k have anything to gain from "fast".
-    fast = spec.precision == "fast" and record.by_column and spec.a.itemsize == 1
+    fast = spec.precision == "fast" and spec.a.itemsize == 1 and (record.by_column or record.folds)
     return Formats(a=OPERANDS[spec.a.dtype], record=record, output=output, fast=fast)

@@ -20,6 +20,7 @@ _TYPE_BYTES = {"e4m3": 1, "e5m2": 1, "f16": 2, "bf16": 2, "f32": 4}
 _BARRIER_BYTES = 8
 _FETCHER_REGISTERS = 24
 _MOST_STAGES = 32
+_NARROWEST = {16: 8, 64: 32, 128: 96, 192: 96, 256: 208}  # by the tokens of a block
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Record:
     @property
     def scale_bytes(self) -> int:
         return _TYPE_BYTES[self.scale]
+
+    @property
+    def folds(self) -> bool:
+        """Whether scales can be folded into fp8 weights. The records are then followed by each column's exponent."""
+        return self.zero == 8 and not self.by_column
 
     @property
     def scales_at(self) -> int:
@@ -80,6 +86,10 @@ class Formats:
     output: Output
     fast: bool  # whether fp8 sums may stay in the tensor cores' short accumulator
 
+    @property
+    def a_bytes(self) -> int:
+        return _TYPE_BYTES[self.a]
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -91,10 +101,8 @@ class Shape:
     strips: int
     ways: int  # warps that share a strip, each taking a part of k
     split: int = 1  # blocks of a cluster that share their strips, each taking a part of k
-    sharers: int = 1  # blocks of a cluster that share their tokens, each fetching a part of them for all
     resident: int = 1  # blocks on a multiprocessor; with 2, the next product fetches weights while this one runs
     staged: bool = False  # whether results leave through shared memory, while the next ones are computed
-    ordered: bool = False  # whether warpgroups take turns on the tensor cores
     grouped: bool = False  # whether offsets divide the tokens among the matrices of weights
 
     @property
@@ -107,13 +115,9 @@ class Shape:
         return self.ways * self.split
 
     @property
-    def cluster(self) -> int:
-        return self.split * self.sharers
-
-    @property
-    def fragments(self) -> int:
-        """Fragments of sums in one tile."""
-        return self.tokens // FRAGMENT_TOKENS
+    def sharers(self) -> int:
+        """The blocks that `kernels.ring` fills with the same tokens."""
+        return 1
 
     @property
     def multipliers(self) -> int:
@@ -136,9 +140,14 @@ class Shape:
         return spare // self.multipliers // 8 * 8
 
     @property
-    def box_tokens(self) -> int:
-        """The unit in which a group's tokens are fetched and multiplied."""
-        return 32
+    def grain(self) -> int:
+        """Tokens from one width to the next. A group's are also fetched so many at a time."""
+        return max(FRAGMENT_TOKENS, min(self.tokens // 2, 32 if self.tokens <= 192 else 16))
+
+    @property
+    def narrowest(self) -> int:
+        """The kernel has instructions for each width from this many tokens up, and an item's height chooses one."""
+        return self.grain if self.grouped else _NARROWEST.get(self.tokens, self.tokens)
 
     @property
     def box_bytes(self) -> int:
@@ -147,7 +156,7 @@ class Shape:
     @property
     def parked_bytes(self) -> int:
         """One warp's sums."""
-        return self.tiles * self.fragments * FRAGMENT_BYTES
+        return self.tiles * self.tokens // FRAGMENT_TOKENS * FRAGMENT_BYTES
 
 
 @dataclass(frozen=True)
@@ -163,15 +172,11 @@ class Variant(Formats, Shape):
         """Such as "hopper wgmma 16x64 by 2x2": tokens by columns, and k's parts in a block by blocks in a cluster."""
         block = f"hopper {'wgmma' if self.warpgroups else 'mma'} {self.tokens}x{self.block_tiles * TILE_COLUMNS}"
         parts = f" by {self.ways}x{self.split}" * (self.parts > 1)
-        return block + parts + " paired" * (self.sharers > 1) + " grouped" * self.grouped
+        return block + parts + " folded" * (self.scaling == "folded") + " grouped" * self.grouped
 
     @property
     def warps(self) -> int:
         return WARPS
-
-    @property
-    def a_bytes(self) -> int:
-        return _TYPE_BYTES[self.a]
 
     @property
     def weights(self) -> str:
@@ -182,9 +187,12 @@ class Variant(Formats, Shape):
 
     @property
     def scaling(self) -> str:
-        """What scales multiply: the sums of each "group", the "weights", or the "totals" at the end."""
+        """What scales multiply: each "group"'s sums, 16-bit "weights", fp8 ones ("folded"), or the final "totals"."""
         if self.warpgroups and self.record.by_column:
-            return "totals"
+            # Plain additions never yield, so that warpgroups with one batch to a step can fall into step and stay so.
+            return "group" if self.a_bytes == 1 and not self.fast and 96 <= self.tokens <= 192 else "totals"
+        if self.warpgroups and self.fast:
+            return "folded"
         # A weight is rounded only once if its scale already has the activations' type.
         return "weights" if self.warpgroups and self.record.scale == self.a else "group"
 
@@ -199,12 +207,32 @@ class Variant(Formats, Shape):
         return min(self.record.group, STEP if self.a_bytes == 1 or self.tokens <= 32 else STEP // 2)
 
     @property
+    def batches(self) -> int:
+        """In a stage."""
+        return self.tiles * STEP // self.batch
+
+    @property
+    def instructions(self) -> int:
+        """Along k, in a batch."""
+        return self.batch * self.a_bytes // 32
+
+    @property
+    def lead(self) -> int:
+        """Instructions whose weights are widened before a batch starts. Long 16-bit ones hide those of the next."""
+        return 1 if self.a_bytes == 2 and self.tokens >= 128 and self.multipliers == 8 else self.instructions
+
+    @property
+    def loads_early(self) -> bool:
+        """Whether there are registers to load the next batch while one runs."""
+        return self.multipliers == 8 or not self.promoted
+
+    @property
     def token_stage_bytes(self) -> int:
         return self.box_bytes * self.a_bytes
 
     @property
     def record_stage_bytes(self) -> int:
-        return self.block_tiles * self.record.nbytes
+        return self.block_tiles * (self.record.nbytes + TILE_COLUMNS * (self.scaling == "folded"))
 
     @property
     def staging_bytes(self) -> int:

@@ -52,7 +52,7 @@ class Item(NamedTuple):
 @jit
 def own_range(work: Work, V: gl.constexpr) -> gl.tuple:
     """The number of this cluster's first item, and of all items."""
-    return ptx.special("ctaid.x") // V.cluster, work.token_blocks * work.column_blocks // V.sharers
+    return ptx.special("ctaid.x") // V.split, work.token_blocks * work.column_blocks
 
 
 @jit
@@ -60,18 +60,16 @@ def following(number: gl.tensor, end: gl.tensor, item: Item, V: gl.constexpr) ->
     """The number of this cluster's next item. Where k is divided, it has only one."""
     if V.parts > 1:
         return end
-    elif V.grouped:
-        return gl.where(item.height > 0, number + ptx.special("nctaid.x"), end)
     else:
-        return number + ptx.special("nctaid.x") // V.cluster
+        return gl.where(item.height > 0, number + ptx.special("nctaid.x"), end)
 
 
 @jit
-def _in_bands(number: gl.tensor, work: Work, V: gl.constexpr) -> gl.tuple:
-    """An item's block of tokens, and how far across it lies."""
+def _in_bands(number: gl.tensor, work: Work) -> gl.tuple:
+    """An item's block of tokens and its block of columns."""
     token_block, across = 0, number
     if work.token_blocks > 1:
-        band_items = _BAND * (work.column_blocks // V.sharers)
+        band_items = _BAND * work.column_blocks
         band = quotient(number, band_items)
         height = gl.minimum(work.token_blocks - band * _BAND, _BAND)
         across = quotient(number - band * band_items, height)
@@ -84,18 +82,18 @@ def _tokens_of_group(token_block: gl.tensor, cursor: gl.tuple, work: Work, V: gl
     """A block's first token, height and group; and the next cursor. A group's blocks are about equally high."""
     found, cursor = find_group(token_block, cursor, work.offsets, work.axes[0].size, work.m, V.tokens)
     group, first_row, rows, first_block = found
-    boxes, blocks = (rows + V.box_tokens - 1) // V.box_tokens, (rows + V.tokens - 1) // V.tokens
-    height = quotient(boxes + blocks - 1, gl.maximum(blocks, 1)) * V.box_tokens
+    boxes, blocks = (rows + V.grain - 1) // V.grain, (rows + V.tokens - 1) // V.tokens
+    height = quotient(boxes + blocks - 1, gl.maximum(blocks, 1)) * V.grain
     before = (token_block - first_block) * height
     return (first_row + before, gl.minimum(height, rows - before), group), cursor
 
 
 @jit
-def _tokens_of_matrix(token_block: gl.tensor, work: Work, V: gl.constexpr) -> gl.tuple:
+def _tokens_of_matrix(token_block: gl.tensor, work: Work) -> gl.tuple:
     """A block's first token, height and matrix."""
     matrix = 0
     if len(work.axes):
-        blocks = (work.m + V.tokens - 1) // V.tokens
+        blocks = quotient(work.m + work.height - 1, work.height)
         matrix = quotient(token_block, blocks)
         token_block -= matrix * blocks
     # The copy engine is slow to fill rows beyond m, so the last block overlaps its neighbour. Both write the same bits.
@@ -108,13 +106,12 @@ def locate(number: gl.tensor, cursor: gl.tuple, work: Work, V: gl.constexpr) -> 
     steps, rank = (work.k + 127) >> 7, ptx.special("ctaid.x") % V.split
     if V.grouped:
         token_block = quotient(number, work.column_blocks)
-        across = number - token_block * work.column_blocks
+        column_block = number - token_block * work.column_blocks
         tokens, cursor = _tokens_of_group(token_block, cursor, work, V)
         steps = gl.where(tokens[2] < work.axes[0].size, steps, 0)
     else:
-        token_block, across = _in_bands(number, work, V)
-        tokens = _tokens_of_matrix(token_block, work, V)
-    column_block = across * V.sharers + ptx.special("ctaid.x") % V.sharers
+        token_block, column_block = _in_bands(number, work)
+        tokens = _tokens_of_matrix(token_block, work)
     first_tile = column_block * work.share + gl.minimum(column_block, work.extra)
     tiles = gl.minimum(work.share + (column_block < work.extra).to(gl.int32), ((work.n + 15) >> 4) - first_tile)
     first_step, end_step = steps * rank // V.split, steps * (rank + 1) // V.split

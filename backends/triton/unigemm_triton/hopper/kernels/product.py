@@ -26,69 +26,81 @@ def _aim(target: Target, item: Item, work: Work) -> Target:
 
 
 @jit
-def _multiply(place: gl.tuple, steps: gl.tensor, warp: gl.tensor, lane: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def _multiply(
+    place: gl.tuple, steps: gl.tensor, warp: gl.tensor, lane: gl.tensor, TOKENS: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
     if V.warpgroups:
-        return warpgroups.multiply(place, steps, warp, lane, V.tokens, V)
+        return warpgroups.multiply(place, steps, warp, lane, TOKENS, V)
     else:
-        return warps.multiply(place, steps, warp, lane, V)
+        return warps.multiply(place, steps, warp, lane, TOKENS, V)
 
 
 @jit
-def _compute_group(
-    item: Item, place: gl.tuple, target: Target, work: Work, warp: gl.tensor, lane: gl.tensor, V: gl.constexpr
+def _compute_whole(
+    item: Item, place: gl.tuple, target: Target, work: Work, thread: gl.tuple, TOKENS: gl.constexpr, V: gl.constexpr
 ) -> gl.tuple:
-    """Groups are of any size, so an item runs the narrowest instructions that hold its tokens."""
-    if item.end_step == 0:
-        results.write_zeros(target, _corner(item, work, warp, lane, V), item.height, V)
+    """For a warp that sums over all of k. The fetchers run ahead into its next item."""
+    warp, lane = thread
+    if V.staged:
+        results.stage_token_scales(target, item.first_token, item.height, warp, lane, V)
+    totals, place = _multiply(place, item.end_step, warp, lane, TOKENS, V)
+    corner = _corner(item, work, warp, lane, V)
+    if V.staged:
+        results.write_staged(totals, target, ptx.tensor_map(D_MAP), corner, warp, lane, V)
     else:
-        for box in gl.static_range(V.tokens // V.box_tokens):
-            if (item.height - 1) // V.box_tokens == box:
-                totals, place = warpgroups.multiply(place, item.end_step, warp, lane, (box + 1) * V.box_tokens, V)
-                results.write_direct(totals, _aim(target, item, work), _corner(item, work, warp, lane, V), V)
+        results.write_direct(totals, _aim(target, item, work), corner, V)
+    return place
+
+
+@jit
+def _compute_part(
+    item: Item, target: Target, work: Work, thread: gl.tuple, TOKENS: gl.constexpr, V: gl.constexpr
+) -> None:
+    """For a warp that sums over a part of k. All that it can is done before the previous kernel has ended."""
+    warp, lane = thread
+    way = warp // V.strips
+    part = ptx.special("ctaid.x") % V.split * V.ways + way
+    target, corner = _aim(target, item, work), _corner(item, work, warp, lane, V)
+    steps = (item.end_step - item.first_step - way + V.ways - 1) // V.ways
+    FRAGMENTS: gl.constexpr = V.tiles * TOKENS // 8
+    EARLY: gl.constexpr = FRAGMENTS <= 2 * V.parts  # loaded at once, if few registers hold the factors
+    ptx.await_previous_kernel()
+    if EARLY:
+        factors = results.load_factors(target, corner, part, FRAGMENTS, V)
+    totals, _ = _multiply((way, 0), steps, warp, lane, TOKENS, V)
+    if not EARLY:
+        factors = results.load_factors(target, corner, part, FRAGMENTS, V)
+    results.write_reduced(totals, factors, target, corner, part, warp % V.strips, lane, V)
+
+
+@jit
+def _compute(item: Item, place: gl.tuple, target: Target, work: Work, thread: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """Runs the narrowest instructions that hold the item's tokens, and returns the next place in the ring."""
+    width = (gl.maximum(item.height, V.narrowest) + V.grain - 1) // V.grain * V.grain
+    for TOKENS in gl.static_range(V.narrowest, V.tokens + 1, V.grain):
+        if V.narrowest == V.tokens or width == TOKENS:
+            if V.parts > 1:
+                _compute_part(item, target, work, thread, TOKENS, V)
+            else:
+                place = _compute_whole(item, place, target, work, thread, TOKENS, V)
     return place
 
 
 @jit
 def _compute_items(target: Target, work: Work, warp: gl.tensor, lane: gl.tensor, V: gl.constexpr) -> None:
-    """For a warp that sums over all of k. The fetchers run ahead into its next item."""
     number, end = items.own_range(work, V)
     place, cursor = (0, 0), (0, 0, 0)
-    if V.staged:
-        d_map = ptx.tensor_map(D_MAP)
-    ptx.await_previous_kernel()
+    if V.parts == 1 or number >= end:
+        ptx.await_previous_kernel()
     while number < end:
         item, cursor = items.locate(number, cursor, work, V)
-        if V.grouped:
-            place = _compute_group(item, place, target, work, warp, lane, V)
-        elif V.staged:
-            results.stage_token_scales(target, item.first_token, item.height, warp, lane, V)
-            totals, place = _multiply(place, item.end_step, warp, lane, V)
-            results.write_staged(totals, target, d_map, _corner(item, work, warp, lane, V), warp, lane, V)
+        if V.grouped and item.end_step == 0:
+            results.write_zeros(target, _corner(item, work, warp, lane, V), item.height, V)
         else:
-            totals, place = _multiply(place, item.end_step, warp, lane, V)
-            results.write_direct(totals, _aim(target, item, work), _corner(item, work, warp, lane, V), V)
+            place = _compute(item, place, target, work, (warp, lane), V)
         number = items.following(number, end, item, V)
     if V.staged:
         ptx.await_boxes_sent()
-
-
-@jit
-def _compute_part(
-    number: gl.tensor, target: Target, work: Work, warp: gl.tensor, lane: gl.tensor, V: gl.constexpr
-) -> None:
-    """For a warp that sums over a part of k, in one item."""
-    way = warp // V.strips
-    part = ptx.special("ctaid.x") % V.split * V.ways + way
-    item, _ = items.locate(number, (0, 0, 0), work, V)
-    target, corner = _aim(target, item, work), _corner(item, work, warp, lane, V)
-    EARLY: gl.constexpr = V.tiles * V.fragments <= 2 * V.parts  # loaded at once, if few registers hold the factors
-    ptx.await_previous_kernel()
-    if EARLY:
-        factors = results.load_factors(target, corner, part, V)
-    totals, _place = _multiply((way, 0), (item.end_step - item.first_step - way + V.ways - 1) // V.ways, warp, lane, V)
-    if not EARLY:
-        factors = results.load_factors(target, corner, part, V)
-    results.write_reduced(totals, factors, target, corner, part, warp % V.strips, lane, V)
 
 
 @jit
@@ -102,16 +114,8 @@ def int4_product(
     ring.set_up(warp, V)
     if warp < V.multipliers:
         ptx.set_registers("inc", V.multiplier_registers)
-        warpgroups.begin(warp, V)
-        if V.parts > 1:
-            number, end = items.own_range(work, V)
-            if number < end:
-                _compute_part(number, target, work, warp, lane, V)
-            else:
-                ptx.await_previous_kernel()
-        else:
-            _compute_items(target, work, warp, lane, V)
-        if V.cluster > 1:  # a block's shared memory must outlive the others' reads and arrivals
+        _compute_items(target, work, warp, lane, V)
+        if V.split > 1:  # a block's shared memory must outlive the others' reads
             ptx.sync_cluster()
     else:
         ptx.set_registers("dec", V.fetcher_registers)

@@ -94,14 +94,21 @@ def await_previous_kernel() -> None:
 
 
 @compile_time
-def _load_text(space: str, words: int) -> str:
-    return f"ld.{space}{f'.v{words}' if words > 1 else ''}.b32 {operands(0, words)}, [${words}];"
+def _load_text(space: str, words: int, offset: int = 0) -> str:
+    return f"ld.{space}{f'.v{words}' if words > 1 else ''}.b32 {operands(0, words)}, [${words} + {offset}];"
 
 
 @jit
 def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> gl.tuple:
     CONSTRAINTS: gl.constexpr = repeated("=r", WORDS) + ",r"
     return gl.inline_asm_elementwise(_load_text("shared", WORDS), CONSTRAINTS, [address], (gl.int32,) * WORDS, False, 1)
+
+
+@jit
+def load_in_order(address: gl.tensor, OFFSET: gl.constexpr, WORDS: gl.constexpr) -> gl.tuple:
+    """`load_shared` from `address` + OFFSET. Such loads are made, and arrive, in the order that they are written."""
+    TEXT: gl.constexpr = _load_text("volatile.shared", WORDS, OFFSET)
+    return gl.inline_asm_elementwise(TEXT, repeated("=r", WORDS) + ",r", [address], (gl.int32,) * WORDS, False, 1)
 
 
 @jit

@@ -26,12 +26,12 @@ def load_codes(
     WORDS: gl.constexpr = min(4, COUNT // 16)
     words: gl.tuple = ()
     for position in gl.static_range(START, START + COUNT, 16 * WORDS):
-        codes = record + position // 64 * 512 + position % 64 // 4
+        codes = record + chunk_offset(lane >> 2, lane & 3 if V.a_bytes == 1 else (lane >> 1) & 1)
+        low = ptx.load_in_order(codes, position // 64 * 512 + position % 64 // 4, WORDS)
         if V.a_bytes == 1:
-            words += ptx.load_shared(codes + chunk_offset(lane >> 2, lane & 3), WORDS)
+            words += low
         else:
-            low = ptx.load_shared(codes + chunk_offset(lane >> 2, (lane >> 1) & 1), WORDS)
-            high = ptx.load_shared(codes + chunk_offset(lane >> 2, 2 + ((lane >> 1) & 1)), WORDS)
+            high = ptx.load_in_order(codes, position // 64 * 512 + position % 64 // 4 + 32, WORDS)
             for i in gl.static_range(WORDS):
                 words += (ptx.permute(low[i], high[i], 0x5140 + (lane & 1) * 0x2222),)
     return words
@@ -41,7 +41,9 @@ def load_codes(
 def load_scales(record: gl.tensor, lane: gl.tensor, GROUP: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     """The stored bits of the two columns' scales."""
     R: gl.constexpr = V.record
-    return ptx.load_shared(record + R.scales_at + (GROUP * 16 + 2 * (lane >> 2)) * R.scale_bytes, R.scale_bytes // 2)
+    return ptx.load_in_order(
+        record + 2 * (lane >> 2) * R.scale_bytes, R.scales_at + GROUP * 16 * R.scale_bytes, R.scale_bytes // 2
+    )
 
 
 @jit
@@ -51,7 +53,7 @@ def load_zeros(record: gl.tensor, lane: gl.tensor, GROUP: gl.constexpr, V: gl.co
         both = ptx.load_shared_short(record + V.record.zeros_at + GROUP * 16 + 2 * (lane >> 2))
         zeros = both & 0xFF, both >> 8
     else:
-        zeros = V.record.zero, V.record.zero
+        zeros = gl.to_tensor(V.record.zero), gl.to_tensor(V.record.zero)
     return zeros
 
 
@@ -115,9 +117,8 @@ def scale_halves(halves: gl.tuple, scales: gl.tuple, V: gl.constexpr) -> gl.tupl
 
 
 @jit
-def _signed_to_fp8(codes: gl.tensor, signs: gl.tensor) -> gl.tensor:
-    """Two's complement to sign and magnitude: the low three bits of each byte of `codes`, the top one of `signs`."""
-    negative = ptx.permute(signs, 0, 0xBA98)
+def _signed_to_fp8(codes: gl.tensor, negative: gl.tensor) -> gl.tensor:
+    """Two's complement to sign and magnitude, from the low three bits of each byte, and 0xFF where it is negative."""
     flipped = ptx.compute("lop3.b32 $0, $1, $2, 0x07070707, 0x28;", (codes, negative))
     # Adds 0x81 for each 0xFF: the factor is 0x81 / 0xFF modulo 2**32. The logic unit is the busier one.
     return ptx.compute("mad.lo.s32 $0, $1, 0x7E7E7E7F, $2;", (negative, flipped))
@@ -137,7 +138,12 @@ def _difference_to_fp8(codes: gl.tensor, zero: gl.tensor) -> gl.tensor:
 def to_fp8(word: gl.tensor, zeros: gl.tuple, V: gl.constexpr) -> gl.tuple:
     """(code - zero) / 512 in e4m3, whose bytes 0 to 16 are just those multiples: the even column's, the odd one's."""
     if V.record.zero == 8:
-        both = _signed_to_fp8(word, word << 4), _signed_to_fp8(word >> 4, word)
+        # One rotation brings the odd codes down, and each even code's sign to the top of the byte before.
+        rotated = ptx.compute("shf.r.wrap.b32 $0, $1, $1, 4;", (word,))
+        both = (
+            _signed_to_fp8(word, ptx.permute(rotated, 0, 0xA98B)),
+            _signed_to_fp8(rotated, ptx.permute(word, 0, 0xBA98)),
+        )
     elif V.record.zero == 0:
         both = word & 0x0F0F0F0F, (word >> 4) & 0x0F0F0F0F
     else:
@@ -148,15 +154,19 @@ def to_fp8(word: gl.tensor, zeros: gl.tuple, V: gl.constexpr) -> gl.tuple:
 
 
 @jit
-def add_scaled(totals: gl.tuple, sums: gl.tuple, scales: gl.tuple, V: gl.constexpr) -> gl.tuple:
-    """totals + sums * scales, if there are any. A fragment holds two tokens of the even column, then two of the odd."""
-    if len(scales):
-        even, odd = to_floats(scales, V.record.scale)
-        factors = even, odd * 4.0 if V.weights == "bf16" else odd
-    TEXT: gl.constexpr = "fma.rn.f32 $0, $2, $3, $1;" if len(scales) else "add.rn.f32 $0, $2, $1;"
+def to_factors(scales: gl.tuple, V: gl.constexpr) -> gl.tuple:
+    """What the two columns' sums are multiplied by, from the scales' stored bits."""
+    even, odd = to_floats(scales, V.record.scale)
+    return even, odd * 4.0 if V.weights == "bf16" else odd
+
+
+@jit
+def add_scaled(totals: gl.tuple, sums: gl.tuple, factors: gl.tuple) -> gl.tuple:
+    """totals + sums * factors, if there are any. A fragment holds two tokens of the even column, then of the odd."""
+    TEXT: gl.constexpr = "fma.rn.f32 $0, $2, $3, $1;" if len(factors) else "add.rn.f32 $0, $2, $1;"
     added: gl.tuple = ()
     for i in gl.static_range(len(sums)):
-        terms = (totals[i], sums[i]) + ((factors[i // 2 % 2],) if len(scales) else ())
+        terms = (totals[i], sums[i]) + ((factors[i // 2 % 2],) if len(factors) else ())
         # Marked impure so that it is not put off, which would keep two sets of sums in registers.
         added += (gl.inline_asm_elementwise(TEXT, "=f," + ptx.repeated("f", len(terms)), terms, gl.float32, False, 1),)
     return added

@@ -21,13 +21,14 @@ from unigemm_triton.kernels.access import Operand, find_tile, first_element, loa
 def _locate(
     records: tl.tensor, batch_shape: tl.tuple, size: tl.tuple, R: tl.constexpr, TILES: tl.constexpr
 ) -> tl.tuple:
-    """This block's matrix and step, and its tiles and their records as columns. Beyond the last tile, that repeats."""
+    """This block's matrix and step, and as columns its tiles, their records and exponents. The last tile repeats."""
     tiles, steps = tl.cdiv(size[0], 16), tl.cdiv(size[1], 128)
     across = tl.cdiv(tiles, TILES)
     matrix, block = find_tile(batch_shape, steps, across, True)
     tile = tl.minimum(block % across * TILES + tl.arange(0, TILES)[:, None], tiles - 1)
-    steps_before = tl.program_id(0).to(tl.int64) // across
-    return matrix, block // across, tile, records + (steps_before * tiles + tile) * R.nbytes
+    step, all_records = block // across, steps.to(tl.int64) * tiles * R.nbytes
+    start = records + tl.program_id(0) // (steps * across) * (all_records + tiles * (16 * R.folds))
+    return matrix, step, tile, start + (step * tiles + tile) * R.nbytes, start + all_records + 16 * tile
 
 
 @jit
@@ -54,6 +55,18 @@ def _gather(word: tl.tensor) -> tl.tensor:
 
 
 @jit
+def _largest_exponents(
+    source: Operand, matrix: tl.tuple, columns: tl.tensor, size: tl.tuple, R: tl.constexpr
+) -> tl.tensor:
+    """The greatest float32 exponent among each column's scales. `folding` needs it to be at least 5."""
+    largest = tl.full(columns.shape, 5, tl.int32)
+    for first in range(0, size[1], R.group):
+        scales = load_scales(source, matrix, columns, first + tl.zeros_like(columns), size, tl.float32)
+        largest = tl.maximum(largest, (scales.to(tl.int32, bitcast=True) >> 23) & 0xFF)
+    return largest.to(tl.uint8)
+
+
+@jit
 def pack(
     source: Operand,
     records: tl.tensor,
@@ -65,7 +78,7 @@ def pack(
     TILES: tl.constexpr,
 ) -> None:
     """Scales and zero points that cover more than a record are repeated in each. An absent scale is 1."""
-    matrix, step, tile, record = _locate(records, batch_shape, size, R, TILES)
+    matrix, step, tile, record, exponents = _locate(records, batch_shape, size, R, TILES)
     index = tl.arange(0, 256)[None, :]
     within = 64 * step + index // 128 * 32 + index % 4 * 8 + index // 4 % 4 * 2
     words = tl.full((TILES, 256), 0x88888888 if R.zero == 8 else 0, tl.uint32)
@@ -83,6 +96,10 @@ def pack(
     if source.zero.pointer is not None:
         zero = load_by_block(source.zero, matrix, columns, first, size, source.block_rows, source.block_cols)
         tl.store(zeros, (zero + (8 if source.elements.dtype == "int4" else 0)).to(tl.uint8))
+    if R.folds:
+        if step == 0:
+            own = tl.arange(0, 16)[None, :]
+            tl.store(exponents + own, _largest_exponents(source, matrix, 16 * tile + own, size, R))
 
 
 @jit
@@ -97,7 +114,7 @@ def unpack(
     TILES: tl.constexpr,
 ) -> None:
     """A scale or zero point that was repeated is written from each of its copies."""
-    matrix, step, tile, record = _locate(records, batch_shape, size, R, TILES)
+    matrix, step, tile, record, _ = _locate(records, batch_shape, size, R, TILES)
     index = tl.arange(0, 256)[None, :]  # [column, half, word, two quarters]
     column = 16 * tile + index // 16
     stored = record.to(tl.pointer_type(tl.uint32)) + index // 8 % 2 * 128 + index // 32 * 16 + index // 2 % 4

@@ -58,7 +58,9 @@ def _finish(sums: gl.tuple, token_scales: gl.tuple, biases: gl.tuple, target: Ta
         added = to_floats((biases[0] | (biases[1] << 16),), V.output.bias)
     else:
         added = to_floats(biases, "f32")
-    alpha = target.alpha * 512.0 if V.weights == "e4m3" else target.alpha  # see `records.to_fp8`
+    alpha = (
+        target.alpha * 512.0 if V.weights == "e4m3" and V.scaling != "folded" else target.alpha
+    )  # see `records.to_fp8`
     scales = to_floats(token_scales, "f32")
     finished: gl.tuple = ()
     for token in gl.static_range(2):
@@ -160,9 +162,13 @@ def write_staged(
     ptx.await_boxes_sent()
     ptx.await_words()
     ptx.sync_warps(_FIRST_WARPGROUP_BARRIER + (warp >> 2), 4)
-    for j in gl.static_range(V.fragments):
-        if V.output.token_scale == "row":
-            token_scales = ptx.load_shared(_staged_scales(warp, V) + 8 * (lane & 3) + 32 * j, 2)
+    loaded: gl.tuple = ()
+    FRAGMENTS: gl.constexpr = len(totals[0]) // 4
+    for j in gl.static_range(FRAGMENTS):
+        if V.output.token_scale == "row":  # well ahead, since no load may pass a store
+            for later in gl.static_range(len(loaded), min(j + 12, FRAGMENTS)):
+                loaded += (ptx.load_shared(_staged_scales(warp, V) + 8 * (lane & 3) + 32 * later, 2),)
+            token_scales = loaded[j]
         finished = _finish(totals[0][4 * j : 4 * j + 4], token_scales, biases, target, V)
         for i in gl.static_range(2):
             row = 2 * (lane & 3) + i
@@ -183,10 +189,10 @@ def _fragment_place(index: gl.tensor, V: gl.constexpr) -> gl.tuple:
 
 
 @jit
-def load_factors(target: Target, corner: gl.tuple, part: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """Token scales and biases for the fragments that `part` will finish: every V.parts-th one."""
+def load_factors(target: Target, corner: gl.tuple, part: gl.tensor, COUNT: gl.constexpr, V: gl.constexpr) -> gl.tuple:
+    """Token scales and biases for those of COUNT fragments that `part` will finish: every V.parts-th one."""
     factors: gl.tuple = ()
-    for first in gl.static_range(0, V.tiles * V.fragments, V.parts):
+    for first in gl.static_range(0, COUNT, V.parts):
         down, across = _fragment_place(first + part, V)
         factors += ((_load_token_scales(target, corner, down, V), _load_biases(target, corner, across, V)),)
     return factors
@@ -214,7 +220,7 @@ def write_reduced(
     V: gl.constexpr,
 ) -> None:
     """Each warp of a strip parks its sums where the stages were, then adds up and writes its share of the strip."""
-    COUNT: gl.constexpr = V.tiles * V.fragments
+    COUNT: gl.constexpr = V.tiles * len(totals[0]) // 4
     parking = ptx.shared_base() + strip * (V.ways * V.parked_bytes) + lane * 16
     ptx.sync_warps(_MULTIPLIERS_BARRIER, V.multipliers)
     for index in gl.static_range(COUNT):

@@ -22,11 +22,11 @@ def _fp8_to_halves(word: gl.tensor, V: gl.constexpr) -> gl.tuple:
 
 
 @jit
-def _load_tokens(slot: gl.tensor, lane: gl.tensor, V: gl.constexpr) -> gl.tuple:
+def _load_tokens(slot: gl.tensor, lane: gl.tensor, TOKENS: gl.constexpr, V: gl.constexpr) -> gl.tuple:
     """For each fragment of a stage, two registers for each 16 values of k."""
     rows = ring.tokens_in(slot, V) + (lane & 7) * 128
     fragments: gl.tuple = ()
-    for fragment in gl.static_range(V.fragments):
+    for fragment in gl.static_range(TOKENS // 8):
         operands: gl.tuple = ()
         for i in gl.static_range(2 * V.a_bytes):
             swizzled = ((lane >> 3) + i % 2 * 4) ^ (lane & 7)
@@ -49,27 +49,29 @@ def _multiply_record(
         for i in gl.static_range(group * GROUP_WORDS, (group + 1) * GROUP_WORDS):
             weights = records.to_halves(words[i], zeros, V)
             added: gl.tuple = ()
-            for j in gl.static_range(V.fragments):
+            for j in gl.static_range(len(tokens)):
                 added += _multiply(weights, tokens[j][2 * i : 2 * i + 2], sums[4 * j : 4 * j + 4], V)
             sums = added
-        totals = records.add_scaled(totals, sums, scales, V)
+        totals = records.add_scaled(totals, sums, records.to_factors(scales, V))
     return totals
 
 
 @jit
-def multiply(place: gl.tuple, steps: gl.tensor, warp: gl.tensor, lane: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """Each tile's sums over the warp's next `steps` stages from `place`, a slot and its phase; and the next place."""
+def multiply(
+    place: gl.tuple, steps: gl.tensor, warp: gl.tensor, lane: gl.tensor, TOKENS: gl.constexpr, V: gl.constexpr
+) -> gl.tuple:
+    """Each tile's sums with the first TOKENS of the warp's next `steps` stages; and the next slot and phase."""
     slot, phase = place
-    totals = ((0.0,) * (4 * V.fragments),) * V.tiles
+    totals = ((0.0,) * (TOKENS // 2),) * V.tiles
     for _ in range(steps):
         ptx.await_phase(ring.filled(slot, V), phase)
-        tokens = _load_tokens(slot, lane, V)
+        tokens = _load_tokens(slot, lane, TOKENS, V)
         added: gl.tuple = ()
         witnesses: gl.tuple = ()
         for tile in gl.static_range(V.tiles):
             record = ring.record_in(slot, warp % V.strips * V.tiles + tile, V)
             added += (_multiply_record(totals[tile], record, tokens, lane, V),)
-            for fragment in gl.static_range(V.fragments):
+            for fragment in gl.static_range(TOKENS // 8):
                 witnesses += (added[tile][4 * fragment],)
         totals = added
         ring.release(slot, lane, witnesses, V)
