@@ -28,9 +28,9 @@ _COSTS = {
     (3, 128): _Costs(6.5, 2.2, 1.6, 0.245),
 }
 _HOST_US = 37.0  # for the launches of float32, which sets their pace outside a graph
-_SCALES_COPY_US = 2.0
+_SCALES_COPY_US = 3.8
 _PAIRED_LOAD = 0.95  # the share of `loaded_step` that is left when blocks share their rows
-_POWER_SLOWDOWN = 1.01  # over the sustained rate of fp8, which power limits whatever the kernel
+_POWER_SLOWDOWN = {True: 1.01, False: 1.02}  # over fp8's sustained rate, which power limits; by whether paired
 _PAIRED_US = 0.15
 # Times that of moving the bytes once.
 _MEMORY_SLOWDOWN = 1.16
@@ -47,7 +47,7 @@ def _product_us(spec: GemmSpec, variant: Variant, hardware: Hardware) -> float:
     step_us = math.ceil(rounds) * costs.step + rounds * costs.loaded_step * (_PAIRED_LOAD if paired else 1)
     time = math.ceil(rounds) * costs.item + ceil_div(spec.k, variant.step) * step_us
     if variant.parts == 1:
-        time = max(time, _POWER_SLOWDOWN * spec.flops / hardware.flops_per_us[spec.a.dtype])
+        time = max(time, _POWER_SLOWDOWN[paired] * spec.flops / hardware.flops_per_us[spec.a.dtype])
     # The time for items covers staged results, and float32 stored in pairs.
     if not (variant.staged or (variant.paired and variant.parts > 1)):
         time += _DIRECT_SLOWDOWN[variant.paired] * 4 * spec.d.size / hardware.bytes_per_us
