@@ -89,9 +89,12 @@ def test_what_the_kernel_cannot_read_is_refused(changes):
     assert not offers(GemmSpec(512, 512, 512, **BLOCKS | changes), AbsentDevice(H100))
 
 
-@pytest.mark.parametrize(("strides", "copied"), [("1,1000", False), ("1,1001", True), ("8,1", True)])
-def test_scales_of_a_are_copied_unless_in_aligned_columns(strides, copied):
-    spec = GemmSpec(999, 512, 1024, **BLOCKS, a_scale=f"float32:{strides}")
+@pytest.mark.parametrize(
+    ("m", "strides", "copied"),
+    [(996, "1,1000", False), (999, "1,1000", True), (996, "1,1001", True), (996, "8,1", True)],
+)
+def test_scales_of_a_are_copied_unless_in_aligned_columns(m, strides, copied):
+    spec = GemmSpec(m, 512, 1024, **BLOCKS, a_scale=f"float32:{strides}")
     assert {offer.workspace_bytes > 0 for offer in offers(spec, AbsentDevice(H100))} == {copied}
 
 
@@ -123,3 +126,16 @@ def test_panels_cover_the_result_once(monkeypatch, name, batch, m, n):
         np.ndarray(panel.d.shape, "float32", written, offsets[D], [4 * stride for stride in panel.d.strides])[...] += 1
     assert np.prod(cut.counts) > 1 and cut.b.end <= 2 << 20
     assert (written == 1).all()
+
+
+@pytest.mark.parametrize("types", ["a=float32", "a=float8_e4m3fn a_block=[1,-1] b_block=[-1,1] d=bfloat16"])
+@pytest.mark.parametrize("groups", [0, 1, 4])
+def test_no_grouped_product_is_offered(types, groups):
+    spec = GemmSpec.parse(f"m=4096 n=4096 k=4096 groups={groups} {types}")
+    assert offers(spec, AbsentDevice(H100)) == []
+
+
+@pytest.mark.parametrize("a_scale", ["float32", "float32:1,3844"])
+def test_the_last_vector_of_scales_lies_in_the_workspace(a_scale):
+    spec = GemmSpec.parse(f"m=3841 n=128 k=256 a=float8_e4m3fn a_scale={a_scale} a_block=[1,128] b_block=[128,128]")
+    assert {offer.workspace_bytes for offer in offers(spec, AbsentDevice(H100))} == {2 * 3844 * 4}

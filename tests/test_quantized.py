@@ -79,7 +79,8 @@ def test_transpose_copy_and_move_keep_the_values(place, dtype):
 
 def test_4_bit_weights_take_half_a_byte(place):
     weights = quantize(place.array(np.ones((512, 256)), "bfloat16"), "int4", block=(128, 1))
-    assert weights.nbytes == 512 * 256 // 2 + 4 * 256 * 2
+    column_peaks = 256 * (weights._stored.operand.packing == "hopper")  # a byte each, for folding
+    assert weights.nbytes == 512 * 256 // 2 + 4 * 256 * 2 + column_peaks
 
 
 def test_quantize_literals(place):

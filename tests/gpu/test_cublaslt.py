@@ -62,7 +62,7 @@ def test_runs_natively(gpu, text):
     ("text", "steps"),
     [
         (f"{FP8} a_block=[1,128] b_block=[128,128] d=bfloat16", ["lay out a_scale", "lay out b_scale"]),
-        (f"{FP8} a_block=[1,-1] b_scale=float32 d=bfloat16", ["lay out b_scale"]),
+        (f"{FP8} m=2048 n=2048 a_block=[1,-1] b_scale=float32 d=bfloat16", ["lay out b_scale"]),
         (f"{FP8} b=float8_e4m3fn:256,1 d=bfloat16", ["copy b to aligned columns"]),
     ],
 )

@@ -196,9 +196,11 @@ def test_another_kernel_serves_if_it_cannot_be_built(gpu, install, monkeypatch):
     def refuse(spec, variant, device):
         raise RuntimeError("no such instruction")
 
-    monkeypatch.setattr(offers, "_build", refuse)
+    monkeypatch.setattr("unigemm_triton.hopper.dense.calls.calls_for", refuse)
+    monkeypatch.setattr(offers, "_usable", offers.Usable())
     problem = gpu.random(GemmSpec(2048, 2048, 1024))
     with pytest.warns(KernelWarning, match="no such instruction") as caught:
         result = unigemm.run(problem)
     assert len(caught) == 1
+    assert unigemm.plan(gpu.random(GemmSpec(4096, 1024, 512))).backend == "cublaslt"  # with no second warning
     assert_right(problem, result)

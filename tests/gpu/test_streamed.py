@@ -161,7 +161,7 @@ def test_other_kernels_serve_after_one_warning_where_this_one_does_not_compile(g
         raise RuntimeError("no such instruction")
 
     monkeypatch.setattr("unigemm_triton.hopper.streamed.calls.product_call", refuse)
-    monkeypatch.setattr(offers, "_given_up", set())
+    monkeypatch.setattr(offers, "_usable", offers.Usable())
     problems = [gpu.random(streamed_spec(m, 4096, 1024)) for m in (1, 16)]
     with pytest.warns(KernelWarning, match="no such instruction") as warnings:
         results = [unigemm.run(problem) for problem in problems]

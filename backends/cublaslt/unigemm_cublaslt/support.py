@@ -84,5 +84,5 @@ def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
     along_k = call.a.transposed and not call.b.transposed
     if (not aligned and (spec.a.itemsize <= 2 or uses_tf32(spec))) or (spec.a.dtype == "int8" and not along_k):
         time *= _UNALIGNED_SLOWDOWN
-        time += _UNALIGNED_US_PER_K * min(spec.k, _UNSPLIT_K) if min(spec.m, spec.n) > 64 else 0
+        time += _UNALIGNED_US_PER_K * min(spec.k, _UNSPLIT_K) if not aligned and min(spec.m, spec.n) > 64 else 0
     return _LAUNCH_US + time

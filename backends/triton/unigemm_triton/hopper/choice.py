@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from unigemm import GemmSpec
 from unigemm.device import Hardware
-from unigemm.layout import FULL_ALIGNMENT
 from unigemm_triton.hopper.schedule import Card, Schedule, Size, schedule_for
-from unigemm_triton.hopper.support import matrix_count, suits_copy_engine
+from unigemm_triton.hopper.support import matrix_count, suits_staging
 from unigemm_triton.hopper.variants import Formats, Shape, Variant
 
 HANDFUL = 6
@@ -86,8 +85,7 @@ def schedules(spec: GemmSpec, formats: Formats, hardware: Hardware) -> list[Sche
         variants = (_variant(Shape(True, tokens, 1, 8, 1, grouped=True), formats),)
         handful = frozenset(variants)
     else:
-        whole_vectors = spec.d.itemsize == 2 and 2 * spec.n % FULL_ALIGNMENT == 0
-        staged = whole_vectors and not spec.batch_shape and suits_copy_engine(spec.d)
+        staged = suits_staging(spec.d)
         variants, handful = _variants(formats, staged), _handful(size._replace(m=0), formats, staged, card)
     found = sorted(
         filter(None, (schedule_for(size, variant, card) for variant in variants)), key=lambda each: each.time_us

@@ -71,6 +71,16 @@ def suits_copy_engine(array: ArraySpec) -> bool:
     return has_contiguous_rows(array) and array.alignment == FULL_ALIGNMENT and in_order
 
 
+def holds_floats(array: ArraySpec | None) -> bool:
+    """Whether an epilogue can read or write the array, if there is one."""
+    return array is None or (array.dtype in FLOATS and array.alignment >= array.itemsize)
+
+
+def suits_staging(d: ArraySpec) -> bool:
+    """Whether a result can go out through shared memory, in the whole 16-bit vectors that the copy engine writes."""
+    return len(d.shape) == 2 and d.itemsize == 2 and 2 * d.shape[1] % FULL_ALIGNMENT == 0 and suits_copy_engine(d)
+
+
 def _token_scale(spec: GemmSpec) -> str | Refusal | None:
     scale = spec.a_scale
     if scale is None:

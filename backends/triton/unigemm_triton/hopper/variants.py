@@ -17,7 +17,7 @@ WARPS = 16  # the last four fetch, and eight or twelve multiply
 SHARED_BYTES = {1: 227 * 1024, 2: 113 * 1024}  # for a block, by how many share a multiprocessor
 
 _TYPE_BYTES = {"e4m3": 1, "e5m2": 1, "f16": 2, "bf16": 2, "f32": 4}
-_BARRIER_BYTES = 8
+BARRIER_BYTES = 8
 _FETCHER_REGISTERS = 24
 _MOST_STAGES = 32
 _NARROWEST = {16: 8, 64: 32, 128: 96, 192: 96, 256: 208}  # by the tokens of a block
@@ -246,7 +246,7 @@ class Variant(Formats, Shape):
     def stages(self) -> int:
         """As many as fit. A slot must always serve the same way, or that way could mistake its barrier's phase."""
         room = SHARED_BYTES[self.resident] - self.staging_bytes - self.staged_scale_bytes
-        fit = room // (self.token_stage_bytes + self.record_stage_bytes + 2 * _BARRIER_BYTES)
+        fit = room // (self.token_stage_bytes + self.record_stage_bytes + 2 * BARRIER_BYTES)
         return min(fit, _MOST_STAGES) // self.ways * self.ways
 
     @property
@@ -273,4 +273,4 @@ class Variant(Formats, Shape):
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + 2 * self.stages * _BARRIER_BYTES
+        return self.barriers_at + 2 * self.stages * BARRIER_BYTES

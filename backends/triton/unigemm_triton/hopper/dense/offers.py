@@ -6,26 +6,34 @@ from unigemm import GemmSpec, Offer
 from unigemm.device import Device
 from unigemm.execution import chain
 from unigemm.hookspec import Launch
+from unigemm.layout import FULL_ALIGNMENT, round_up
+from unigemm_triton.hopper.compiling import Usable
 from unigemm_triton.hopper.dense.estimates import estimate_us
 from unigemm_triton.hopper.dense.panels import Panels
 from unigemm_triton.hopper.dense.support import formats_for, scales_copy
 from unigemm_triton.hopper.dense.variants import Variant, variants_of
 
+_usable = Usable()
+
 
 def _build(spec: GemmSpec, variant: Variant, device: Device) -> Launch:
-    from unigemm_triton.hopper.dense.calls import calls_for
+    with _usable.compiling(device):
+        from unigemm_triton.hopper.dense.calls import calls_for
 
-    launches = [(call.bind(device), places) for call, places in calls_for(spec, variant, device.hardware)]
+        calls = list(calls_for(spec, variant, device.hardware))
+        for call, _ in calls:
+            call.compile(device.hardware)
+    launches = [(call.bind(device), places) for call, places in calls]
     return chain(launches) if len(launches) > 1 else launches[0][0]  # a lone launch costs the host less as it is
 
 
 def offers(spec: GemmSpec, device: Device) -> list[Offer]:
     """Each variant that takes `spec` as it is."""
     found = []
-    for formats in formats_for(spec, device.hardware):
+    for formats in formats_for(spec, device.hardware) if _usable.on(device) else ():
         panels = Panels(spec, formats) if formats.parts > 1 else None
         copy = scales_copy(spec)
-        workspace_bytes = panels.b.end if panels else copy.span[1] if copy else 0
+        workspace_bytes = panels.b.end if panels else round_up(copy.span[1], FULL_ALIGNMENT) if copy else 0
         for variant in variants_of(formats):
             time_us = estimate_us(spec, variant, panels, device.hardware)
             build = functools.partial(_build, spec, variant, device)

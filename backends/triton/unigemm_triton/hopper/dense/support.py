@@ -7,9 +7,19 @@ from unigemm import GemmSpec
 from unigemm.device import Hardware
 from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, grid_shape
 from unigemm_triton.hopper.dense.variants import BOX_ROW_BYTES, WIDTH, Formats
-from unigemm_triton.hopper.support import FLOATS, LARGEST_INDEX, OPERANDS, as_one_matrix, stacks, suits_copy_engine
+from unigemm_triton.hopper.support import (
+    FLOATS,
+    LARGEST_INDEX,
+    OPERANDS,
+    as_one_matrix,
+    holds_floats,
+    stacks,
+    suits_copy_engine,
+    suits_staging,
+)
 
 _STEP_BLOCK = (1, BOX_ROW_BYTES)  # what each of a's scales covers, when the kernel gets some that vary along k
+_VECTOR = FULL_ALIGNMENT // 4  # the float32 scales that the kernel fetches at least
 _PART_TYPES = {2: "f16", 3: "bf16"}
 # The k from which each way of splitting is as accurate as it must be. Native sums of fewer terms err less.
 _LEAST_K = {2: 512, 3: 128}
@@ -26,7 +36,7 @@ def _takes_fp8(lines: OperandSpec, shared_lines: int, hardware: Hardware) -> boo
 
 
 def _takes_epilogue(spec: GemmSpec) -> bool:
-    floats = all(x.dtype in FLOATS and x.alignment >= x.itemsize for x in (spec.c, spec.bias, spec.d) if x)
+    floats = all(map(holds_floats, (spec.c, spec.bias, spec.d)))
     return floats and spec.d.strides[-1] == 1 and spec.out_scale is None and spec.out_factor == 1
 
 
@@ -48,8 +58,7 @@ def _formats(spec: GemmSpec, parts: int) -> Formats:
     if a_block and a_block[1] > 0:
         a_block = _STEP_BLOCK
     c, bias = (array and FLOATS[array.dtype] for array in (spec.c, spec.bias))
-    whole_vectors = spec.n * d.itemsize % FULL_ALIGNMENT == 0  # the copy engine writes nothing less
-    staged = parts == 1 and d.itemsize == 2 and not spec.batch_shape and whole_vectors and suits_copy_engine(d)
+    staged = parts == 1 and suits_staging(d)
     paired = math.gcd(spec.n, *d.strides[:-1], d.alignment // d.itemsize) % 2 == 0 and not staged
     return Formats(a, b, parts, a_block, b_block, c, bias, spec.activation, FLOATS[d.dtype], paired, staged)
 
@@ -57,17 +66,17 @@ def _formats(spec: GemmSpec, parts: int) -> Formats:
 def formats_for(spec: GemmSpec, hardware: Hardware) -> list[Formats]:
     """What the kernel must be compiled for, for each way in which it can take `spec`."""
     sizes = spec.batch * spec.m, spec.batch * spec.n, spec.k
-    plain = len(spec.batch_shape) <= 1 and not spec.groups and all(0 < size < LARGEST_INDEX for size in sizes)
+    plain = len(spec.batch_shape) <= 1 and not spec.offsets and all(0 < size < LARGEST_INDEX for size in sizes)
     if hardware.arch != "sm_90" or not plain or not _takes_epilogue(spec):
         return []
     return [_formats(spec, parts) for parts in _part_counts(spec, hardware)]
 
 
 def scales_copy(spec: GemmSpec) -> ArraySpec | None:
-    """The layout to which a's scales must be copied first, if they vary along k and are not in aligned columns."""
+    """The layout to which a's scales must be copied first, if they vary along k and are not in whole vectors."""
     given = spec.a_scale
     if given is None or spec.a_block[1] < 0:
         return None
-    if spec.a_block == _STEP_BLOCK and given.column_major and given.vectorizable:
+    if spec.a_block == _STEP_BLOCK and given.column_major and given.vectorizable and spec.m % _VECTOR == 0:
         return None
-    return ArraySpec.dense("float32", grid_shape(spec.a.shape, _STEP_BLOCK), column_major=True, pad=FULL_ALIGNMENT // 4)
+    return ArraySpec.dense("float32", grid_shape(spec.a.shape, _STEP_BLOCK), column_major=True, pad=_VECTOR)

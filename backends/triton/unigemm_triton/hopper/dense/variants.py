@@ -4,14 +4,13 @@ from dataclasses import dataclass
 
 from unigemm import GemmSpec
 from unigemm.layout import Block, ceil_div
+from unigemm_triton.hopper.variants import BARRIER_BYTES, SHARED_BYTES
+from unigemm_triton.hopper.variants import BOX_ROW_BYTES as BOX_ROW_BYTES  # of k, for each part in a stage
 
 WIDTH = 128  # the columns of a block
 BOX_ROWS = 64  # that one copy fetches, and one warpgroup multiplies
-BOX_ROW_BYTES = 128  # of k, for each part in a stage
 STRIP_ROWS = 16  # that one warp multiplies
 LOW_PART_FACTOR = 2.0**11  # lifts the second float16 part to the size of the first, clear of the subnormals
-_SHARED_BYTES = 227 << 10
-_BARRIER_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -101,8 +100,8 @@ class Variant(Formats):
 
     @property
     def stages(self) -> int:
-        room = _SHARED_BYTES - self.strips * self.staged_strip_bytes
-        return room // (self.stage_bytes + self.stage_scale_bytes + 2 * _BARRIER_BYTES)
+        room = SHARED_BYTES[1] - self.strips * self.staged_strip_bytes
+        return room // (self.stage_bytes + self.stage_scale_bytes + 2 * BARRIER_BYTES)
 
     @property
     def staging_at(self) -> int:
@@ -118,7 +117,7 @@ class Variant(Formats):
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + 2 * self.stages * _BARRIER_BYTES
+        return self.barriers_at + 2 * self.stages * BARRIER_BYTES
 
 
 def variants_of(formats: Formats) -> list[Variant]:

@@ -5,30 +5,27 @@ import functools
 from unigemm import GemmSpec, Offer
 from unigemm.device import Device
 from unigemm.hookspec import Launch
+from unigemm_triton.hopper.compiling import Usable
 from unigemm_triton.hopper.streamed.schedule import Schedule, schedules
 from unigemm_triton.hopper.streamed.support import formats_for
 
 _MOST_OFFERS = 4  # the runners-up are for tuning
 
-# Those for which the installed Triton failed to compile it. Gluon is experimental, and may change.
-_given_up: set[Device] = set()
+_usable = Usable()
 
 
 def _build(spec: GemmSpec, schedule: Schedule, device: Device) -> Launch:
-    try:
+    with _usable.compiling(device):
         from unigemm_triton.hopper.streamed.calls import product_call
 
         call = product_call(spec, schedule)
         call.compile(device.hardware)
-    except Exception:
-        _given_up.add(device)  # so that the dispatcher warns once, and not for each variant and class of problem
-        raise
     return call.bind(device)
 
 
 def offers(spec: GemmSpec, device: Device) -> list[Offer]:
     """The quickest few kernels that take `spec` as it is."""
-    formats = formats_for(spec) if device.hardware.arch == "sm_90" and device not in _given_up else None
+    formats = formats_for(spec) if _usable.on(device) else None
     found = schedules(spec, formats, device.hardware) if formats else []
     return [
         Offer(schedule.variant.name, schedule.time_us, functools.partial(_build, spec, schedule, device))

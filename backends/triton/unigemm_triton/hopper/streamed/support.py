@@ -9,8 +9,10 @@ from unigemm_triton.hopper.support import (
     OPERANDS,
     as_one_matrix,
     has_contiguous_rows,
+    holds_floats,
     stacks,
     suits_copy_engine,
+    suits_staging,
 )
 
 _DEEPEST_GROUPED_STAGE = 128  # in 16-bit values
@@ -29,12 +31,8 @@ def _takes_weights(spec: GemmSpec, row_major: bool) -> bool:
     return stacks(lines) and suits_copy_engine(as_one_matrix(lines))
 
 
-def _holds_floats(array: ArraySpec | None) -> bool:
-    return array is None or (array.dtype in FLOATS and array.alignment >= array.itemsize)
-
-
 def _scales_whole_rows(operand: OperandSpec) -> bool:
-    return not operand.zero and _holds_floats(operand.scale) and operand.block in ((1, -1), (-1, -1))
+    return not operand.zero and holds_floats(operand.scale) and operand.block in ((1, -1), (-1, -1))
 
 
 def formats_for(spec: GemmSpec) -> Formats | None:
@@ -49,7 +47,7 @@ def formats_for(spec: GemmSpec) -> Formats | None:
         and _scales_whole_rows(spec.left)
         and _scales_whole_rows(spec.right.T)
         and not (spec.c or spec.out_scale or spec.out_factor != 1)
-        and _holds_floats(spec.bias)
+        and holds_floats(spec.bias)
         and d.dtype in FLOATS
         and has_contiguous_rows(d)
         and (not offsets or (spec.groups and offsets.dtype == "int32" and has_contiguous_rows(offsets)))
@@ -68,5 +66,5 @@ def formats_for(spec: GemmSpec) -> Formats | None:
         activation=spec.activation,
         row_major=row_major,
         grouped=bool(offsets),
-        staged=bool(offsets) and d.itemsize == 2 and suits_copy_engine(d) and spec.n % 8 == 0,
+        staged=bool(offsets) and suits_staging(d),
     )

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from unigemm_triton.hopper.variants import BOX_ROW_BYTES, SHARED_BYTES
+from unigemm_triton.hopper.variants import BARRIER_BYTES, BOX_ROW_BYTES, SHARED_BYTES
 
 MOST_STAGES = 8  # each has barriers to make before the first copy can start
 
 _WARPGROUP_COLUMNS = 64
-_BARRIER_BYTES = 8
 _STAGING_BYTES = 512  # for each warp: 16 tokens of its 16 columns
 
 
@@ -138,7 +137,7 @@ class Variant(Formats, Shape):
 
     @property
     def barriers_at(self) -> int:
-        return self.shared_bytes - 2 * _BARRIER_BYTES * MOST_STAGES
+        return self.shared_bytes - 2 * BARRIER_BYTES * MOST_STAGES
 
     @property
     def staging_at(self) -> int:
