@@ -60,6 +60,20 @@ def test_a_tensor_whose_memory_was_replaced_is_read_again():
     assert square.resize_(1, 2).shape == plan().shape
 
 
+@pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
+def test_a_tensor_that_changed_at_the_same_address_is_read_again(mode):
+    """A round trip such as `model.float().bfloat16()` gets its old memory back from torch's allocator."""
+    torch = pytest.importorskip("torch")
+    a, b = torch.ones(2, 2, dtype=torch.float16), torch.tensor([[1, 2], [3, 4]], dtype=torch.float16)
+    plan = unigemm.plan(GemmProblem(a, b))
+    with getattr(torch, mode)():
+        assert plan().tolist() == [[4, 6], [4, 6]]
+    for tensor in a, b:
+        tensor.data = tensor.view(torch.bfloat16).copy_(tensor.bfloat16())
+    with getattr(torch, mode)():
+        assert (plan().dtype, plan().tolist()) == (torch.bfloat16, [[4, 6], [4, 6]])
+
+
 def test_a_numpy_array_that_was_changed_in_place_is_read_again():
     a, out = np.ones((2, 2)), np.zeros((2, 2))
     plan = unigemm.plan(GemmProblem(a, a, out=out))

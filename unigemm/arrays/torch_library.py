@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from unigemm.arrays.library import Allocator, Described, Library, Watch
@@ -21,6 +22,10 @@ _grad_enabled = torch.is_grad_enabled
 
 def _torch_device(device: Device) -> Any:
     return torch.device("cpu") if device.kind == "cpu" else torch.device("cuda", device.index)
+
+
+def _layout(tensor: Any) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _has_tangent(tensor: Any) -> bool:
@@ -45,15 +50,23 @@ class TorchLibrary(Library):
             return "no memory of its own"
 
     def watch(self, arrays: Mapping[int, Any]) -> Watch:
-        layouts = [(slot, tensor.shape, tensor.stride()) for slot, tensor in arrays.items()]
+        slots, layouts = tuple(arrays), [_layout(tensor) for tensor in arrays.values()]
+        needs_grad = any(tensor.requires_grad for tensor in arrays.values())
+        # It compares all the layouts in one call, but also fails on what does not matter here, such as autocast.
+        all_alike = TensorGuards(*arrays.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
         def changed(held: list[Any], pointers: list[int]) -> bool:
             """`resize_`, `t_` and `Module.to` change a tensor in place, and gradient mode can end before a launch."""
-            for slot, shape, strides in layouts:
+            tensors = []
+            for slot in slots:
                 tensor = held[slot]
-                if tensor.data_ptr() != pointers[slot] or tensor.stride() != strides or tensor.shape != shape:
+                if tensor.data_ptr() != pointers[slot]:
                     return True
-                if tensor.requires_grad and _grad_enabled():
+                tensors.append(tensor)
+            if all_alike(*tensors):
+                return needs_grad and _grad_enabled()
+            for tensor, layout in zip(tensors, layouts, strict=True):
+                if _layout(tensor) != layout or (tensor.requires_grad and _grad_enabled()):
                     return True
             return False
 
