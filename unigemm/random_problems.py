@@ -47,11 +47,10 @@ class _Maker:
         return upload(array, self.library, self.device, layout)
 
     def offsets(self, layout: ArraySpec) -> Any:
-        ends = self.given["offsets"][0] if "offsets" in self.given else self.data.offsets()
         vector = _without_rows(layout)
         memory = np.zeros(vector.span[1] - vector.span[0], np.uint8)
         array = host_view(memory.ctypes.data - vector.span[0], vector, memory)
-        array[...] = ends
+        array[...] = self.data.offsets()
         return upload(array, self.library, self.device, vector)
 
     def operand(self, role: str, operand: OperandSpec, *, grouped: bool = False) -> Any:

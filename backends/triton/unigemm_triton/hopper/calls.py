@@ -19,6 +19,11 @@ from unigemm_triton.tensor_map import TensorMap
 _REPACKED_TILES = 4  # by one block of threads
 
 
+def counts(*values: int) -> list[Number]:
+    """32-bit arguments."""
+    return [Number(value, "i32") for value in values]
+
+
 def tensor_map(slot: int, array: ArraySpec, box_rows: int) -> TensorMap:
     """The map of a matrix that suits the copy engine."""
     rows, cols = array.shape
@@ -34,9 +39,9 @@ def _axes(spec: GemmSpec, tokens: ArraySpec, record: Record) -> Iterator[Axis]:
             array.strides[axis] * array.itemsize if array and len(array.shape) > 2 else 0
             for array in (spec.a, spec.d, spec.a_scale, spec.bias)
         )
-        counts = spec.b.shape[axis], a and a // (tokens.strides[0] * tokens.itemsize)
+        sizes = spec.b.shape[axis], a and a // (tokens.strides[0] * tokens.itemsize)
         distances = spec.b.strides[axis] // matrix_codes * matrix_bytes, d, token_scale, bias
-        yield Axis(*(Number(count, "i32") for count in counts), *(Number(nbytes, "i64") for nbytes in distances))
+        yield Axis(*counts(*sizes), *(Number(nbytes, "i64") for nbytes in distances))
 
 
 def product_call(spec: GemmSpec, schedule: Schedule) -> KernelCall:
@@ -48,9 +53,9 @@ def product_call(spec: GemmSpec, schedule: Schedule) -> KernelCall:
     weights, d, token_scale, bias = (Pointer(slot, "u8", 1) for slot in (B, D, A_SCALE, BIAS))
     row_bytes = Number(spec.d.strides[-2] * spec.d.itemsize, "i32")
     target = Target(d, row_bytes, token_scale, bias, real(spec.alpha, "float32"))
-    counts = spec.m, spec.n, spec.k, token_blocks, height, column_blocks, share, extra
+    sizes = spec.m, spec.n, spec.k, token_blocks, height, column_blocks, share, extra
     axes, offsets = tuple(_axes(spec, tokens, variant.record)), spec.offsets and Pointer(OFFSETS, "u8", 1)
-    work = Work._make([*(Number(count, "i32") for count in counts), axes, offsets])
+    work = Work._make([*counts(*sizes), axes, offsets])
     options = {"num_warps": variant.warps, "maxnreg": variant.registers, "launch_pdl": True, YIELDING: True}
     arguments = a_map, d_map, weights, target, work, Constants(variant)
     return KernelCall(product.int4_product, arguments, blocks, options, variant.shared_bytes, variant.split)

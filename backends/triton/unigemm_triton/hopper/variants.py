@@ -23,6 +23,11 @@ _MOST_STAGES = 32
 _NARROWEST = {16: 8, 64: 32, 128: 96, 192: 96, 256: 208}  # by the tokens of a block
 
 
+def traded_registers(warps: int, multipliers: int, at_launch: int, kept_by_others: int) -> int:
+    """For a thread that multiplies, once the other warps have given theirs up."""
+    return (warps * at_launch - (warps - multipliers) * kept_by_others) // multipliers // 8 * 8
+
+
 @dataclass(frozen=True)
 class Record:
     """The format of one record of the packing: its codes, each group's 16 scales, then each group's 16 zero points."""
@@ -135,9 +140,7 @@ class Shape:
 
     @property
     def multiplier_registers(self) -> int:
-        """For a thread that multiplies, once the others have given theirs up."""
-        spare = WARPS * self.registers - (WARPS - self.multipliers) * _FETCHER_REGISTERS
-        return spare // self.multipliers // 8 * 8
+        return traded_registers(WARPS, self.multipliers, self.registers, self.fetcher_registers)
 
     @property
     def grain(self) -> int:

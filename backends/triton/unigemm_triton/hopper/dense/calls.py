@@ -8,7 +8,7 @@ from unigemm.layout import WHOLE, ArraySpec, OperandSpec, ceil_div
 from unigemm.spec import A_SCALE, B_SCALE, BIAS, WORKSPACE, A, B, C, D
 from unigemm_triton import calls as portable
 from unigemm_triton.arguments import Arguments, real
-from unigemm_triton.hopper.calls import tensor_map
+from unigemm_triton.hopper.calls import counts, tensor_map
 from unigemm_triton.hopper.dense.kernels import parts, product
 from unigemm_triton.hopper.dense.kernels.arrays import Arrays, Strided
 from unigemm_triton.hopper.dense.kernels.items import Divisor, Work
@@ -54,9 +54,9 @@ def _work(spec: GemmSpec, variant: Variant) -> Work:
     sizes = spec.m, spec.n, ceil_div(spec.k, variant.step), spec.batch * down * across
     divisors = down * across, band * across, band, (down - 1) % band + 1
     return Work(
-        *(Number(size, "i32") for size in sizes),
+        *counts(*sizes),
         *(Divisor(Number(number, "i32"), Number(2**62 // number + 1, "i64")) for number in divisors),
-        *(Number(size, "i32") for size in ((down - 1) // band, _lines_apart(spec.a), _lines_apart(spec.b.T))),
+        *counts((down - 1) // band, _lines_apart(spec.a), _lines_apart(spec.b.T)),
     )
 
 

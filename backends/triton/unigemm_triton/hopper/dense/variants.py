@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from unigemm import GemmSpec
 from unigemm.layout import Block, ceil_div
-from unigemm_triton.hopper.variants import BARRIER_BYTES, SHARED_BYTES
+from unigemm_triton.hopper.variants import BARRIER_BYTES, SHARED_BYTES, traded_registers
 from unigemm_triton.hopper.variants import BOX_ROW_BYTES as BOX_ROW_BYTES  # of k, for each part in a stage
 
 WIDTH = 128  # the columns of a block
@@ -76,9 +76,7 @@ class Variant(Formats):
 
     @property
     def multiplier_registers(self) -> int:
-        """For a thread that multiplies, once the others have given theirs up."""
-        spare = self.warps * self.registers - (self.warps - self.strips) * self.fetcher_registers
-        return spare // self.strips // 8 * 8
+        return traded_registers(self.warps, self.strips, self.registers, self.fetcher_registers)
 
     @property
     def b_at(self) -> int:

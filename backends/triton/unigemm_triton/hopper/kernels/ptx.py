@@ -33,6 +33,13 @@ def execute(TEXT: gl.constexpr, CONSTRAINTS: gl.constexpr, arguments: gl.tuple) 
 
 
 @jit
+def in_place(TEXT: gl.constexpr, sums: gl.tuple, words: gl.tuple) -> gl.tuple:
+    """Runs instructions across which no use of `sums` may move. Their operands are the sums, then the words."""
+    CONSTRAINTS: gl.constexpr = repeated("=f", len(sums)) + ",r" * len(words) + "," + tied(len(sums))
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, words + sums, (gl.float32,) * len(sums), False, 1)
+
+
+@jit
 def compute(TEXT: gl.constexpr, arguments: gl.tuple) -> gl.tensor:
     """A pure function of 32-bit words."""
     return gl.inline_asm_elementwise(TEXT, "=r," + repeated("r", len(arguments)), arguments, gl.int32, True, 1)

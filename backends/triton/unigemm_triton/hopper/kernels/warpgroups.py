@@ -56,10 +56,7 @@ def _start_instruction(
 @jit
 def _finish_batch(sums: gl.tuple, weights: gl.tuple) -> gl.tuple:
     """Waits for the batch. The sums pass through so that no use moves above, and the weights are held until then."""
-    COUNT: gl.constexpr = len(sums)
-    TEXT: gl.constexpr = "wgmma.wait_group.sync.aligned 0;"
-    CONSTRAINTS: gl.constexpr = f"{ptx.repeated('=f', COUNT)},{ptx.tied(COUNT)},{ptx.repeated('r', len(weights))}"
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, sums + weights, (gl.float32,) * COUNT, False, 1)
+    return ptx.in_place("wgmma.wait_group.sync.aligned 0;", sums, weights)
 
 
 @jit

@@ -4,7 +4,7 @@ from unigemm import GemmSpec
 from unigemm.layout import ArraySpec, ceil_div, round_up
 from unigemm.spec import A_SCALE, B_SCALE, BIAS, OFFSETS, A, B, D
 from unigemm_triton.arguments import real
-from unigemm_triton.hopper.calls import tensor_map
+from unigemm_triton.hopper.calls import counts, tensor_map
 from unigemm_triton.hopper.kernels import Constants
 from unigemm_triton.hopper.streamed.estimates import cacheable
 from unigemm_triton.hopper.streamed.kernels import product
@@ -22,10 +22,6 @@ from unigemm_triton.launching import KernelCall, Number, Pointer
 _PREFETCHED_BYTES, _PREFETCHED_SHARE = 32 << 10, 0.25
 
 
-def _counts(*counts: int) -> list[Number]:
-    return [Number(count, "i32") for count in counts]
-
-
 def _vector(slot: int, array: ArraySpec | None, axis: int) -> Vector:
     """The numbers along one of an array's last two axes."""
     strides = [stride * array.itemsize for stride in (0, *array.strides)] if array else [0] * 3
@@ -41,15 +37,15 @@ def _target(spec: GemmSpec) -> Target:
 def _work(spec: GemmSpec, schedule: Schedule) -> Work:
     variant, items, column_blocks, width, _, _ = schedule
     share, wide_blocks = divmod(spec.n, column_blocks) if variant.any_width else (width, 0)
-    counts = spec.m, spec.n, ceil_div(spec.k, variant.depth), items, column_blocks, share, column_blocks - wide_blocks
-    return Work._make((*_counts(*counts, spec.groups), Pointer(OFFSETS, "u8", 1)))
+    sizes = spec.m, spec.n, ceil_div(spec.k, variant.depth), items, column_blocks, share, column_blocks - wide_blocks
+    return Work._make((*counts(*sizes, spec.groups), Pointer(OFFSETS, "u8", 1)))
 
 
 def _head(spec: GemmSpec, schedule: Schedule, weights: ArraySpec) -> Head:
     variant = schedule.variant
     depth = min(_PREFETCHED_BYTES / (schedule.width * variant.itemsize), _PREFETCHED_SHARE * spec.k / variant.split)
     line_bytes = Number(weights.strides[0] * weights.itemsize, "i64")
-    return Head(Pointer(B, "u8", 1), line_bytes, *_counts(spec.k, round_up(int(depth), variant.box_depth)))
+    return Head(Pointer(B, "u8", 1), line_bytes, *counts(spec.k, round_up(int(depth), variant.box_depth)))
 
 
 def product_call(spec: GemmSpec, schedule: Schedule) -> KernelCall:
@@ -62,7 +58,7 @@ def product_call(spec: GemmSpec, schedule: Schedule) -> KernelCall:
     else:
         token_rows, group_rows = plain_height(spec.m, variant), 0
     layout = stages_for(variant, width), weight_box_bytes(width), weight_rows, token_rows, group_rows
-    ring = Ring(*_counts(*layout, cacheable(spec)))
+    ring = Ring(*counts(*layout, cacheable(spec)))
     maps = tensor_map(A, spec.a, token_rows), tensor_map(B, weights, weight_rows)
     arguments = *maps, _target(spec), _work(spec, schedule), ring, _head(spec, schedule, weights), Constants(variant)
     options = {"num_warps": variant.warps, "maxnreg": variant.registers, "launch_pdl": True}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from unigemm_triton.hopper.variants import BARRIER_BYTES, BOX_ROW_BYTES, SHARED_BYTES
+from unigemm_triton.hopper.variants import BARRIER_BYTES, BOX_ROW_BYTES, SHARED_BYTES, traded_registers
 
 MOST_STAGES = 8  # each has barriers to make before the first copy can start
 
@@ -84,8 +84,7 @@ class Shape:
 
     @property
     def multiplier_registers(self) -> int:
-        """For a thread that multiplies, once the others have given theirs up."""
-        return 2 * self.registers - self.fetcher_registers
+        return traded_registers(self.warps, self.multipliers, self.registers, self.fetcher_registers)
 
     @property
     def warpgroup_box_bytes(self) -> int:

@@ -43,15 +43,8 @@ def _run_text(a: str, b: str, parts: int, run: int, count: int, a_part_bytes: in
 
 
 @jit
-def _in_place(TEXT: gl.constexpr, sums: gl.tuple, words: gl.tuple) -> gl.tuple:
-    """Runs instructions that change `sums`, so that no use of them moves across."""
-    CONSTRAINTS: gl.constexpr = f"{ptx.repeated('=f', COUNT)},{ptx.repeated('r', len(words))},{ptx.tied(COUNT)}"
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, words + sums, (gl.float32,) * COUNT, False, 1)
-
-
-@jit
 def _start_run(sums: gl.tuple, descriptors: gl.tuple, RUN: gl.constexpr, V: gl.constexpr) -> gl.tuple:
-    return _in_place(_run_text(V.a, V.b, V.parts, RUN, COUNT, V.b_at // V.parts, _PART_BYTES), sums, descriptors)
+    return ptx.in_place(_run_text(V.a, V.b, V.parts, RUN, COUNT, V.b_at // V.parts, _PART_BYTES), sums, descriptors)
 
 
 @jit
@@ -109,7 +102,7 @@ def multiply(state: gl.tuple, steps: gl.tensor, warp: gl.tensor, lane: gl.tensor
                 # Looking at the next stage takes time, so it is done while the run lasts.
                 more = step + 1 < steps
                 ptx.await_phase(ring.filled(gl.where(more, next_slot, slot), V), gl.where(more, next_phase, phase))
-            sums = _in_place("wgmma.wait_group.sync.aligned 0;", sums, descriptors)
+            sums = ptx.in_place("wgmma.wait_group.sync.aligned 0;", sums, descriptors)
             if run == RUNS - 1:
                 ring.release(slot, lane, factors if V.stage_scale_bytes else (), V)
             totals = _promote(totals, sums, factors)

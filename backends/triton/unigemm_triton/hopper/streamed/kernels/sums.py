@@ -39,20 +39,13 @@ def _start_box(sums: gl.tuple, weights: gl.tensor, tokens: gl.tensor, V: gl.cons
 
 
 @jit
-def _pass_through(TEXT: gl.constexpr, sums: gl.tuple) -> gl.tuple:
-    """Runs instructions across which no use of the sums may move."""
-    CONSTRAINTS: gl.constexpr = ptx.repeated("=f", len(sums)) + "," + ptx.tied(len(sums))
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, sums, (gl.float32,) * len(sums), False, 1)
-
-
-@jit
 def _finish(sums: gl.tuple) -> gl.tuple:
-    return _pass_through("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;", sums)
+    return ptx.in_place("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;", sums, ())
 
 
 @jit
 def _add_16_bit_stage(totals: gl.tuple, slot: gl.tensor, warp: gl.tensor, ring: Ring, V: gl.constexpr) -> gl.tuple:
-    totals = _pass_through("wgmma.fence.sync.aligned;", totals)
+    totals = ptx.in_place("wgmma.fence.sync.aligned;", totals, ())
     for box in gl.static_range(V.boxes):
         weights, running = stages.weights_in(slot, box, warp >> 2, ring, V), ()
         for first in gl.static_range(0, len(totals), V.instruction_tokens // 2):
