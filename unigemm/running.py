@@ -106,9 +106,10 @@ class Plan:
         problem = self._problem
         if not (a is b is c is bias is out_scale is out is offsets is None):
             problem = problem._with((a, b, c, bias, out_scale, out, offsets))
-        if problem._form.changed(problem._held, problem._pointers):
-            problem = problem._current()
         form = problem._form
+        if form.changed(problem._held, problem._pointers):
+            problem = problem._current()
+            form = problem._form
         choice = form.trusted.get(self._direct)
         if choice is None or stream is not None or RECORDINGS:
             return run(problem, **(self._options if stream is None else self._options | {"stream": stream}))

@@ -246,7 +246,7 @@ class CudaDevice(Device):
         config.hStream = stream
         # The binding would convert each argument again at each call. The driver refuses a function in a wrong context.
         addresses = config.getPtr(), int(self._function(image)), parameters, None
-        call = functools.partial(_driver_library().cuLaunchKernelEx, *map(ctypes.c_void_p, addresses))
+        call = functools.partial(_driver_library().cuLaunchKernelEx, *map(ctypes.c_void_p.from_param, addresses))
         vars(call)["config"] = config
         return call
 
