@@ -3,7 +3,7 @@
 import functools
 import multiprocessing
 
-from timing import cold_copies, device_us, report
+from timing import cold_copies, random_tensor, report, sustained_us
 
 import unigemm
 from unigemm import GemmProblem, GemmSpec, Quantized
@@ -35,6 +35,7 @@ def normwise(*sizes, **options):
 CASES = [
     ("fp8, row scales", by_rows(3840, 4096, 4096), 1 / 1.15),
     ("fp8, block scales", by_blocks(3840, 4096, 4096), 1 / 1.15),
+    ("fp8, row-major block scales", by_blocks(3840, 4096, 4096, "float32"), 1 / 1.15),
     *(("float32", GemmSpec(size, size, size), 1 / 1.8) for size in (4096, 8192)),
     *(("normwise", normwise(size, size, size), 1 / 3.5) for size in (4096, 8192)),
     *(
@@ -42,7 +43,6 @@ CASES = [
         for name, spec in (("row", by_rows), ("block", by_blocks))
         for sizes in [(4096, 7168, 2048), (1000, 5120, 3072), (384, 14336, 4096), (6000, 2048, 512)]
     ),
-    ("fp8, row-major block scales", by_blocks(3840, 4096, 4096, "float32"), NO_SLOWER),
     *(("float32", GemmSpec(*sizes), NO_SLOWER) for sizes in [(1024,) * 3, (2048,) * 3, (4096, 4096, 256)]),
     ("float32", GemmSpec(256, 8192, 4096), NO_SLOWER),
     ("float32", GemmSpec(3001, 2999, 1001), NO_SLOWER),
@@ -64,19 +64,14 @@ def compile_ahead(spec):
                 call.compile(card)
 
 
-def random(array, draw):
-    values = draw(array.size, device="cuda").to(getattr(torch, array.dtype))
-    return values.as_strided(array.shape, [stride or 1 for stride in array.strides])
-
-
 def rivals_for(spec):
     """Our plans and torch's calls, on the same operands. They share one result."""
-    out, rivals = random(spec.d, torch.zeros), {"ours": [], "torch": []}
+    out, rivals = random_tensor(spec.d), {"ours": [], "torch": []}
     for _ in range(cold_copies(spec.a.nbytes + spec.b.nbytes)):
-        a, b = random(spec.a, torch.randn), random(spec.b, torch.randn)
+        a, b = random_tensor(spec.a), random_tensor(spec.b)
         theirs = functools.partial(torch.matmul, a, b, out=out)
         if spec.a_scale:
-            scales = random(spec.a_scale, torch.rand), random(spec.b_scale, torch.rand)
+            scales = random_tensor(spec.a_scale, "rand"), random_tensor(spec.b_scale, "rand")
             laid_out = scales[0].T.contiguous().T, scales[1]
             theirs = functools.partial(torch._scaled_mm, a, b, *laid_out, out_dtype=out.dtype, out=out)
             a, b = Quantized(a, scales[0], block=spec.a_block), Quantized(b, scales[1], block=spec.b_block)
@@ -87,7 +82,7 @@ def rivals_for(spec):
 
 def compare(name, spec, most):
     rivals = rivals_for(spec)
-    times = device_us(rivals, launches=16 if spec.a_scale or spec.flops < 2**35 else 2)
+    times = sustained_us(rivals, launches=16 if spec.a_scale or spec.flops < 2**35 else 2)
     sizes = "x".join(map(str, (*spec.batch_shape, spec.m, spec.n, spec.k)))
     plan = rivals["ours"][0]
     kernel = plan.kernel.removeprefix("hopper dense ") if plan.backend == "triton" else plan.backend
@@ -103,7 +98,7 @@ def compare_errors(size=4096):
     for name, call in (plans | {"torch": theirs}).items():
         print(f"error in norm at {size} cubed, {name}: {float((call() - exact).norm() / exact.norm()):.2e}")
     a[0, 0] = 1e-40
-    times = device_us({"ours": [plans["full"]], "torch": [theirs]}, launches=1)
+    times = sustained_us({"ours": [plans["full"]], "torch": [theirs]}, launches=1)
     report(f"float32 {size} cubed with a subnormal", times["ours"], times["torch"], "torch")
 
 

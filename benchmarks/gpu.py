@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from timing import cold_copies, device_us, report
+from timing import cold_copies, device_us, report, sustained_us
 
 import unigemm
 from unigemm.plugins import find_device, transforms_for
@@ -46,7 +46,7 @@ def dense_rivals(dtype, m, n, k):
 
 def compare_dense(dtype, m, n, k, most):
     rivals = dense_rivals(dtype, m, n, k)
-    times = device_us(rivals, launches=4 if m * n * k > 2**35 else 16)
+    times = sustained_us(rivals, launches=4) if m * n * k > 2**35 else device_us(rivals)
     report(f"{dtype} {m}x{n}x{k} on {rivals['ours'][0].backend}", times["ours"], times["torch"], "torch", most)
 
 

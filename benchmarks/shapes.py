@@ -9,26 +9,19 @@ import statistics
 import sys
 
 import torch
-from timing import cold_copies, device_us, report
+from timing import cold_copies, device_us, random_tensor, report
 
 import unigemm
 from unigemm.workloads.describing import summary
 from unigemm.workloads.sources import read_workload
 
 
-def random(layout):
-    """A tensor that lies as the spec's array does."""
-    lines = layout.T if layout.column_major else layout
-    tensor = torch.randn(lines.shape, device="cuda", dtype=getattr(torch, layout.dtype))
-    return tensor.mT if layout.column_major else tensor
-
-
 def speed_up(spec):
-    a, out = random(spec.a), random(spec.d)
-    weights = [random(spec.b) for _ in range(cold_copies(spec.b.nbytes))]
+    a, out = random_tensor(spec.a), random_tensor(spec.d)
+    weights = [random_tensor(spec.b) for _ in range(cold_copies(spec.b.nbytes))]
     plans = [unigemm.plan(unigemm.GemmProblem(a, b, out=out)) for b in weights]
     rivals = {"ours": plans, "torch": [functools.partial(torch.matmul, a, b, out=out) for b in weights]}
-    times = device_us(rivals, launches=2, rounds=5)
+    times = device_us(rivals, launches=2)
     report(f"{summary(spec)} on {plans[0].backend}{', tuned' * plans[0].tuned}", *times.values(), "torch", 1.03)
     return times["torch"] / times["ours"]
 

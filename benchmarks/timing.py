@@ -1,11 +1,13 @@
 """Timing and reporting that the benchmarks share."""
 
+import math
 import statistics
 import time
 
 ROUNDS = 15
 # Operands are rotated through this many bytes, several times any L2 cache.
 COLD_BYTES = 200 << 20
+_SETTLING_US, _SUSTAINED_US = 300_000, 200_000
 
 
 def cold_copies(nbytes, most=48):
@@ -41,26 +43,50 @@ def in_turns(measures, rounds=ROUNDS):
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
+class Replay:
+    """A graph that launches each of `calls` equally often, and at least `launches` times in all."""
+
+    def __init__(self, calls, launches):
+        self.count = -(-launches // len(calls)) * len(calls)
+        self.graph = capture(calls, self.count)
+
+    def __call__(self, untimed=1, timed=1):
+        """The time of one launch. The untimed replays keep the GPU busy while the others are submitted."""
+        import torch
+
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        for replays, event in zip((untimed, timed), events, strict=True):
+            for _ in range(replays):
+                self.graph.replay()
+            event.record()
+        event.synchronize()
+        return events[0].elapsed_time(event) * 1000 / (timed * self.count)
+
+
 def device_us(rivals, launches=16, rounds=ROUNDS):
     """The device time of one launch for each rival, which is a list of calls on different operands."""
+    return in_turns({name: Replay(calls, launches) for name, calls in rivals.items()}, rounds)
+
+
+def sustained_us(rivals, launches=16):
+    """`device_us` for products that reach the power limit. Each rival runs alone until the clock has settled, twice.
+
+    In short turns, the one that draws more power would also slow the other.
+    """
+    replays, samples = {name: Replay(calls, launches) for name, calls in rivals.items()}, {name: [] for name in rivals}
+    for name in [*rivals, *reversed(rivals)]:
+        replay = replays[name]
+        once_us = replay() * replay.count
+        samples[name].append(replay(math.ceil(_SETTLING_US / once_us), math.ceil(_SUSTAINED_US / once_us)))
+    return {name: statistics.mean(times) for name, times in samples.items()}
+
+
+def random_tensor(array, draw="randn"):
+    """A tensor on the GPU that lies as a spec's array does."""
     import torch
 
-    def replayer(calls):
-        count = -(-launches // len(calls)) * len(calls)
-        graph = capture(calls, count)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-        def replay():
-            graph.replay()  # keeps the GPU busy while the timed one is submitted
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            return start.elapsed_time(end) * 1000 / count
-
-        return replay
-
-    return in_turns({name: replayer(calls) for name, calls in rivals.items()}, rounds)
+    values = getattr(torch, draw)(array.span[1] // array.itemsize, device="cuda").to(getattr(torch, array.dtype))
+    return values.as_strided(array.shape, [stride or 1 for stride in array.strides])
 
 
 def wall_us(rivals, calls=1, before=lambda: None, rounds=ROUNDS):
