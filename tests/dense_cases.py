@@ -14,6 +14,8 @@ BLOCKS = {"a": FP8, "a_block": (1, 128), "b_block": (128, 128), "d": "bfloat16"}
 FP8_SPECS = {
     "rows": GemmSpec(1700, 2056, 400, **ROWS),
     "blocks": GemmSpec(1699, 2056, 400, **BLOCKS, a_scale="float32:1,1700"),
+    "row-major blocks": GemmSpec(3500, 2056, 1168, **BLOCKS),
+    "spaced scales": GemmSpec(333, 136, 656, **BLOCKS, a_scale="float32:13,2@4"),
     "long k": GemmSpec(200, 136, 8400, **BLOCKS),
     "odd n": GemmSpec(70, 131, 1040, **ROWS | {"d": "float16:136,1"}, bias="float16", activation="relu"),
     "unaligned d": GemmSpec(333, 259, 144, **BLOCKS, a_scale="float32:1,333", c="float16", alpha=0.5, beta=-2),

@@ -89,13 +89,11 @@ def test_what_the_kernel_cannot_read_is_refused(changes):
     assert not offers(GemmSpec(512, 512, 512, **BLOCKS | changes), AbsentDevice(H100))
 
 
-@pytest.mark.parametrize(
-    ("m", "strides", "copied"),
-    [(996, "1,1000", False), (999, "1,1000", True), (996, "1,1001", True), (996, "8,1", True)],
-)
-def test_scales_of_a_are_copied_unless_in_aligned_columns(m, strides, copied):
-    spec = GemmSpec(m, 512, 1024, **BLOCKS, a_scale=f"float32:{strides}")
-    assert {offer.workspace_bytes > 0 for offer in offers(spec, AbsentDevice(H100))} == {copied}
+@pytest.mark.parametrize("m", [3840, 3839])
+@pytest.mark.parametrize("a_scale", ["float32", "float32:1,3840", "float32:1,3841", "float32:70,2@4"])
+def test_scales_of_a_are_read_where_they_lie(m, a_scale):
+    best = route(GemmSpec(m, 4096, 4096, **BLOCKS, a_scale=a_scale))
+    assert best.offer.kernel.startswith("hopper dense") and not best.steps and not best.offer.workspace_bytes
 
 
 @pytest.mark.parametrize(
@@ -133,9 +131,3 @@ def test_panels_cover_the_result_once(monkeypatch, name, batch, m, n):
 def test_no_grouped_product_is_offered(types, groups):
     spec = GemmSpec.parse(f"m=4096 n=4096 k=4096 groups={groups} {types}")
     assert offers(spec, AbsentDevice(H100)) == []
-
-
-@pytest.mark.parametrize("a_scale", ["float32", "float32:1,3844"])
-def test_the_last_vector_of_scales_lies_in_the_workspace(a_scale):
-    spec = GemmSpec.parse(f"m=3841 n=128 k=256 a=float8_e4m3fn a_scale={a_scale} a_block=[1,128] b_block=[128,128]")
-    assert {offer.workspace_bytes for offer in offers(spec, AbsentDevice(H100))} == {2 * 3844 * 4}

@@ -16,6 +16,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 
 from unigemm_triton import calls, quantize_calls  # noqa: E402
+from unigemm_triton.kernels import access  # noqa: E402
 
 
 def nvidia(capability, shared_bytes):
@@ -61,6 +62,21 @@ def test_m_is_not_compiled_in():
     specs = [GemmSpec(m, 4096, 4096, a="float8_e4m3fn", b="int4", b_block=(128, 1)) for m in range(1, 17)]
     kernels = [calls.product_call(spec, tiles.choose(spec, hardware), hardware).compile(hardware) for spec in specs]
     assert all(kernel is kernels[0] for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    ("spec", "when"),
+    [
+        ("m=64 n=64 k=64 a=float16", "AT_START"),
+        ("m=150 n=150 k=80 batch=20 a=bfloat16", "AFTER_PREVIOUS"),
+        ("m=32 n=4096 k=4096 a=float8_e4m3fn b=int4", "AFTER_PREVIOUS"),
+        ("m=16 n=6144 k=4096 a=float8_e4m3fn b=int4", "AT_END"),
+    ],
+)
+def test_the_next_kernel_starts_early_only_where_its_blocks_will_not_crowd(spec, when):
+    spec, hardware = GemmSpec.parse(spec), ARCHITECTURES["sm_90"]
+    call = calls.product_call(spec, tiles.choose(spec, hardware), hardware)
+    assert call.arguments[call.kernel.arg_names.index("admission")].value == getattr(access, when).value
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -47,7 +47,7 @@ def error_in_norm(result, a, b):
     return np.linalg.norm(result - exact) / np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("name", ["rows", "blocks"])
+@pytest.mark.parametrize("name", ["rows", "blocks", "row-major blocks"])
 @pytest.mark.parametrize("algo", variants(FP8_SPECS["rows"]))
 def test_fp8_variant_is_exact_and_repeats(gpu, name, algo):
     problem = gpu.random(FP8_SPECS[name], init="exact")
@@ -73,6 +73,13 @@ def test_float32_layouts(gpu, name, algo):
     assert_right(problem, result)
     assert unigemm.verify(problem, result)
     np.testing.assert_array_equal(host(plan()), host(result))
+
+
+@pytest.mark.parametrize("name", FLOAT32_SPECS)
+def test_native_arithmetic_takes_each_layout(gpu, name):
+    problem = gpu.random(FLOAT32_SPECS[name])
+    problem.b[..., -1, -1] = 1e-40
+    assert_right(problem, pinned(problem, THREE)())
 
 
 @pytest.mark.parametrize(("lowest", "highest"), [(-60, 48), (-149, 128)], ids=["in parts", "native"])

@@ -9,11 +9,12 @@ from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
 from unigemm.layout import PACKED_K, ArraySpec, Block, OperandSpec, ceil_div, conversion_dtype
 from unigemm.spec import BIAS, OFFSETS, OUT_SCALE, A, B, C, D
 from unigemm_triton.arguments import Arguments, real, triton_type
-from unigemm_triton.kernels import convert, groups, product
-from unigemm_triton.launching import KernelCall
-from unigemm_triton.tiles import Tile, row_tiles
+from unigemm_triton.kernels import access, convert, groups, product
+from unigemm_triton.launching import KernelCall, Number
+from unigemm_triton.tiles import Tile, is_plain_16_bit, row_tiles
 
 _TILE_ELEMENTS = 2048
+_MOST_TINY_BYTES = 1 << 20
 
 
 def elementwise_tile(written: ArraySpec, *read: ArraySpec | None) -> tuple[int, int]:
@@ -59,6 +60,18 @@ def _epilogue(arguments: Arguments, spec: GemmSpec, *, transposed: bool) -> prod
     )
 
 
+def _admission(spec: GemmSpec, blocks: int, hardware: Hardware) -> Number:
+    """When a product lets the next kernel start.
+
+    Blocks that start early crowd onto whichever multiprocessors have room, which can double a product's time. Tiny
+    products only wait for memory, and do not mind. After one with a block for each at most, there is room everywhere.
+    """
+    if blocks > hardware.units:
+        return Number(access.AT_END.value, "i32")
+    tiny = is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_TINY_BYTES
+    return Number((access.AT_START if tiny else access.AFTER_PREVIOUS).value, "i32")
+
+
 def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
     """The fused product."""
     arguments = Arguments(hardware, spec.arrays.values())
@@ -68,6 +81,7 @@ def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
     sums = "int32" if tile.math == "int8" else spec.accumulator
     fast = spec.precision == "fast"
     along_m = any(array and array.column_major for array in (spec.a, spec.c, spec.d))
+    blocks = spec.batch * row_tiles(spec, tile.m) * ceil_div(spec.n, tile.n)
     return overlapping(
         product.product,
         (
@@ -78,13 +92,14 @@ def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
             arguments.matrix(OFFSETS, spec.offsets),
             spec.offsets and (arguments.integer(spec.groups), arguments.integer(row_tiles(spec, tile.m))),
             *(arguments.size(spec.n), arguments.size(spec.m, contiguous=along_m), arguments.size(spec.k)),
+            _admission(spec, blocks, hardware),
             *(tile.n, tile.m, tile.k, tile.slices),
             *(triton_type(weights), triton_type(tile.math), triton_type(sums)),
             "tf32" if fast and tile.math == "float32" and hardware.kind == "cuda" else "ieee",
             fast,
             arguments.wide,
         ),
-        spec.batch * row_tiles(spec, tile.m) * ceil_div(spec.n, tile.n),
+        blocks,
         hardware,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -125,9 +140,9 @@ def keep_group_call(spec: GemmSpec, source: ArraySpec, group: int, hardware: Har
 
 
 def convert_call(
-    source: OperandSpec, target: ArraySpec, factor: float, hardware: Hardware, *, values: bool = True
+    source: OperandSpec, target: ArraySpec, factor: float, hardware: Hardware, *, values: bool = True, slot: int = 0
 ) -> KernelCall:
-    """`Transforms.convert`. Without `values`, it writes the scale of each element."""
+    """`Transforms.convert`, on the pointers from `slot` on. Without `values`, it writes the scale of each element."""
     if source.values.dtype in FOUR_BIT or target.column_major:
         source, target = source.T, target.T
     arguments = Arguments(hardware, [*source.arrays, target])
@@ -135,8 +150,8 @@ def convert_call(
     return overlapping(
         convert.convert,
         (
-            arguments.operand(0, source, values=values),
-            arguments.matrix(3, target, written=True),
+            arguments.operand(slot, source, values=values),
+            arguments.matrix(slot + 3, target, written=True),
             real(factor, conversion_dtype(source, target)),
             arguments.batch_shape(target.shape),
             sizes(arguments, source.values),

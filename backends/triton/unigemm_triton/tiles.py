@@ -118,13 +118,13 @@ def _vector_bytes(spec: GemmSpec) -> int:
     return min(spec.a.vector_bytes, spec.b.vector_bytes)
 
 
-def _is_plain_16_bit(spec: GemmSpec) -> bool:
+def is_plain_16_bit(spec: GemmSpec) -> bool:
     return spec.a.dtype == spec.b.dtype and spec.a.itemsize == 2 and spec.accumulator == "float32" and not spec.offsets
 
 
 def _small_tile(spec: GemmSpec, hardware: Hardware) -> Tile | None:
     """The tile for a 16-bit product that makes one wave, or whose operands load in narrow pieces."""
-    if not _is_plain_16_bit(spec):
+    if not is_plain_16_bit(spec):
         return None
     narrow = _vector_bytes(spec) < 8
     ladder = _NARROW_TILES if narrow else [_FEWEST_ROWS_TILE] * (spec.m <= 16) + _SMALL_TILES
@@ -157,7 +157,7 @@ def _suits_tall_tile(spec: GemmSpec, hardware: Hardware) -> bool:
 def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
     """The kernel's time: whole waves of tiles, each limited by memory or by arithmetic."""
     waves = ceil_div(_tile_count(spec, tile.m, tile.n), hardware.units)
-    if hardware.arch == "sm_90" and waves == 1 and _is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_SMALL_BYTES:
+    if hardware.arch == "sm_90" and waves == 1 and is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_SMALL_BYTES:
         steps_us = _SMALL_STEP_US[tile.m > 16] * spec.k / 128 * _SMALL_SLOWDOWN[_vector_bytes(spec)]
         return _SMALL_START_US + _SMALL_STORE_US * tile.m * tile.n / 64**2 + steps_us
     # The cost of decoding was measured on NVIDIA only, and is no reason to give up the fused kernel elsewhere.

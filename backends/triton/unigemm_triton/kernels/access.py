@@ -37,12 +37,19 @@ class Operand(NamedTuple):
     block_cols: Any
 
 
+# When a kernel lets the next one start: as it starts itself, once the one before it has ended, or as it ends.
+AT_START, AFTER_PREVIOUS, AT_END = map(tl.constexpr, range(3))
+
+
 @jit
-def overlap(OVERLAP: tl.constexpr) -> None:
+def overlap(OVERLAP: tl.constexpr, admission: tl.tensor = AT_START) -> None:
     """Lets the next kernel start, and waits for the previous one. Nothing may be read or written before it."""
     if OVERLAP:
-        gdc_launch_dependents()
+        if admission == AT_START:
+            gdc_launch_dependents()
         gdc_wait()
+        if admission == AFTER_PREVIOUS:
+            gdc_launch_dependents()
 
 
 @jit

@@ -81,6 +81,7 @@ def product(
     height: tl.tensor,
     width: tl.tensor,
     k: tl.tensor,
+    admission: tl.tensor,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -105,7 +106,7 @@ def product(
     band_start = tile // (_BAND * down) * _BAND
     band_width = tl.minimum(across - band_start, _BAND)
     tile -= band_start * down
-    overlap(OVERLAP)
+    overlap(OVERLAP, admission)
     rows = (tile // band_width * ROWS + tl.arange(0, ROWS))[:, None]
     if GROUPED:
         group, first_col, width = find_group(offsets, counts[0], width, band_start + tile % band_width, COLS)

@@ -1,6 +1,6 @@
 """The calls of the dense kernels for given layouts. Making and compiling one needs no GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from unigemm import GemmSpec
 from unigemm.device import Hardware
@@ -13,7 +13,6 @@ from unigemm_triton.hopper.dense.kernels import parts, product
 from unigemm_triton.hopper.dense.kernels.arrays import Arrays, Strided
 from unigemm_triton.hopper.dense.kernels.items import Divisor, Work
 from unigemm_triton.hopper.dense.panels import Panels, Split, split_of
-from unigemm_triton.hopper.dense.support import scales_copy
 from unigemm_triton.hopper.dense.variants import BOX_ROWS, STRIP_ROWS, Variant, item_grid
 from unigemm_triton.hopper.kernels import Constants
 from unigemm_triton.hopper.support import as_one_matrix
@@ -93,24 +92,30 @@ def _split_call(split: Split, hardware: Hardware) -> KernelCall:
     return KernelCall(kernel, passed, blocks, {"num_warps": warps, "launch_pdl": True})
 
 
-def _if_unfit(call: KernelCall, places: Places) -> tuple[KernelCall, Places]:
-    """The call, made to do nothing unless the flag is raised."""
-    passed = Pointer(len(places), "i32"), call.kernel, call.arguments
-    return KernelCall(parts.if_unfit, passed, call.blocks, {**call.options, "launch_pdl": True}), [*places, _FLAG]
+def _if_unfit(calls: Sequence[KernelCall], places: Places) -> tuple[KernelCall, Places]:
+    """One launch for independent calls of a kernel, which does nothing unless the flag is raised."""
+    blocks, arguments = [call.blocks for call in calls], tuple(call.arguments for call in calls)
+    passed = Pointer(len(places), "i32"), calls[0].kernel, tuple(counts(*blocks)), arguments
+    return KernelCall(parts.if_unfit, passed, max(blocks), calls[0].options), [*places, _FLAG]
 
 
-def _fp8_calls(spec: GemmSpec, variant: Variant, hardware: Hardware) -> Iterator[tuple[KernelCall, Places]]:
-    places = [(slot, 0) for slot in range(WORKSPACE + 1)]
-    if copy := scales_copy(spec):
-        repeats = spec.a_block[0], spec.a_block[1] // variant.step
-        spread = portable.spread_call(spec.a_scale, repeats, copy, 1.0, hardware)
-        # Started early, its few blocks would crowd onto the first multiprocessors that the previous kernel leaves.
-        yield (
-            spread._replace(options={**spread.options, "launch_pdl": False}),
-            [places[A_SCALE]] * 3 + [places[WORKSPACE]],
-        )
-        spec, places[A_SCALE] = spec.replace(a_scale=copy), places[WORKSPACE]
-    yield _product_call(spec, variant, hardware), places
+def _native_calls(
+    panel: GemmSpec, places: Places, a: Split, b: Split, hardware: Hardware
+) -> Iterator[tuple[KernelCall, Places]]:
+    """The portable kernel is slow on operands that are contiguous along k, so copies take the place of their parts."""
+    copies, places = [], places.copy()
+    copy_places: Places = []
+    for slot, split in (A, a), (B, b):
+        if not split.source.column_major:
+            lines = ArraySpec.dense("float32", split.source.shape, column_major=True)
+            copies.append(portable.convert_call(OperandSpec(split.source), lines, 1.0, hardware, slot=len(copy_places)))
+            copy_places += [places[slot]] * 3 + [(WORKSPACE, split.parts_at)]
+            places[slot] = copy_places[-1]
+            role, copy = ("a", lines) if slot == A else ("b", lines.T)
+            panel = panel.replace(**{role: copy.broadcast_to(panel.arrays[role].shape)})
+    if copies:
+        yield _if_unfit(copies, copy_places)
+    yield _if_unfit([portable.product_call(panel.replace(precision="full"), _NATIVE_TILE, hardware)], places)
 
 
 def _float32_calls(spec: GemmSpec, variant: Variant, hardware: Hardware) -> Iterator[tuple[KernelCall, Places]]:
@@ -129,17 +134,12 @@ def _float32_calls(spec: GemmSpec, variant: Variant, hardware: Hardware) -> Iter
                 yield _split_call(split, hardware), [places[slot], in_parts[slot], in_parts[scale_slot], _FLAG]
         narrow = panel.replace(a=a.parts, a_scale=a.scales, b=b.parts.T, b_scale=b.scales and b.scales.T)
         yield _product_call(narrow, variant, hardware), in_parts
-
-        # The portable kernel is several times slower unless a is column-major. The parts are of no use by then.
-        if not panel.a.column_major:
-            copy = ArraySpec.dense("float32", a.source.shape, column_major=True)
-            transpose = portable.convert_call(OperandSpec(a.source), copy, 1.0, hardware)
-            yield _if_unfit(transpose, [places[A]] * 3 + [in_parts[A]])
-            panel, places[A] = panel.replace(a=copy.broadcast_to(panel.a.shape)), in_parts[A]
-        native = portable.product_call(panel.replace(precision="full"), _NATIVE_TILE, hardware)
-        yield _if_unfit(native, places)
+        yield from _native_calls(panel, places, a, b, hardware)
 
 
 def calls_for(spec: GemmSpec, variant: Variant, hardware: Hardware) -> Iterator[tuple[KernelCall, Places]]:
     """The calls that make up a product, each with the places of its pointers."""
-    return (_fp8_calls if variant.parts == 1 else _float32_calls)(spec, variant, hardware)
+    if variant.parts > 1:
+        yield from _float32_calls(spec, variant, hardware)
+    else:
+        yield _product_call(spec, variant, hardware), [(slot, 0) for slot in range(WORKSPACE + 1)]

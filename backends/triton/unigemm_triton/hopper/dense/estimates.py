@@ -7,7 +7,6 @@ from unigemm import GemmSpec
 from unigemm.device import Hardware
 from unigemm.layout import ceil_div
 from unigemm_triton.hopper.dense.panels import Panels, Split
-from unigemm_triton.hopper.dense.support import scales_copy
 from unigemm_triton.hopper.dense.variants import Variant, item_grid
 
 
@@ -28,7 +27,6 @@ _COSTS = {
     (3, 128): _Costs(6.5, 2.2, 1.6, 0.245),
 }
 _HOST_US = 37.0  # for the launches of float32, which sets their pace outside a graph
-_SCALES_COPY_US = 3.8
 _PAIRED_LOAD = 0.95  # the share of `loaded_step` that is left when blocks share their rows
 _POWER_SLOWDOWN = {True: 1.01, False: 1.02}  # over fp8's sustained rate, which power limits; by whether paired
 _PAIRED_US = 0.15
@@ -67,6 +65,6 @@ def _split_us(split: Split, variant: Variant, hardware: Hardware) -> float:
 def estimate_us(spec: GemmSpec, variant: Variant, panels: Panels | None, hardware: Hardware) -> float:
     """The time of all the launches, if the operands do not call for native arithmetic."""
     if panels is None:
-        return _product_us(spec, variant, hardware) + (_SCALES_COPY_US if scales_copy(spec) else 0)
+        return _product_us(spec, variant, hardware)
     splits_us = _split_us(panels.a, variant, hardware) + _split_us(panels.b, variant, hardware)
     return math.prod(panels.counts) * max(_HOST_US, splits_us + _product_us(panels.largest, variant, hardware))

@@ -6,11 +6,10 @@ from unigemm import GemmSpec, Offer
 from unigemm.device import Device
 from unigemm.execution import chain
 from unigemm.hookspec import Launch
-from unigemm.layout import FULL_ALIGNMENT, round_up
 from unigemm_triton.hopper.compiling import Usable
 from unigemm_triton.hopper.dense.estimates import estimate_us
 from unigemm_triton.hopper.dense.panels import Panels
-from unigemm_triton.hopper.dense.support import formats_for, scales_copy
+from unigemm_triton.hopper.dense.support import formats_for
 from unigemm_triton.hopper.dense.variants import Variant, variants_of
 
 _usable = Usable()
@@ -32,10 +31,8 @@ def offers(spec: GemmSpec, device: Device) -> list[Offer]:
     found = []
     for formats in formats_for(spec, device.hardware) if _usable.on(device) else ():
         panels = Panels(spec, formats) if formats.parts > 1 else None
-        copy = scales_copy(spec)
-        workspace_bytes = panels.b.end if panels else round_up(copy.span[1], FULL_ALIGNMENT) if copy else 0
         for variant in variants_of(formats):
             time_us = estimate_us(spec, variant, panels, device.hardware)
             build = functools.partial(_build, spec, variant, device)
-            found.append(Offer(variant.name, time_us, build, workspace_bytes))
+            found.append(Offer(variant.name, time_us, build, panels.b.end if panels else 0))
     return found

@@ -5,7 +5,7 @@ import re
 
 from unigemm import GemmSpec
 from unigemm.device import Hardware
-from unigemm.layout import FULL_ALIGNMENT, ArraySpec, OperandSpec, grid_shape
+from unigemm.layout import OperandSpec
 from unigemm_triton.hopper.dense.variants import BOX_ROW_BYTES, WIDTH, Formats
 from unigemm_triton.hopper.support import (
     FLOATS,
@@ -18,8 +18,6 @@ from unigemm_triton.hopper.support import (
     suits_staging,
 )
 
-_STEP_BLOCK = (1, BOX_ROW_BYTES)  # what each of a's scales covers, when the kernel gets some that vary along k
-_VECTOR = FULL_ALIGNMENT // 4  # the float32 scales that the kernel fetches at least
 _PART_TYPES = {2: "f16", 3: "bf16"}
 # The k from which each way of splitting is as accurate as it must be. Native sums of fewer terms err less.
 _LEAST_K = {2: 512, 3: 128}
@@ -55,8 +53,6 @@ def _formats(spec: GemmSpec, parts: int) -> Formats:
     d = spec.d
     a, b = (_PART_TYPES.get(parts) or OPERANDS[values.dtype] for values in (spec.a, spec.b))
     a_block, b_block = ((1, -1) if parts == 2 else side.scale and side.block for side in (spec.left, spec.right.T))
-    if a_block and a_block[1] > 0:
-        a_block = _STEP_BLOCK
     c, bias = (array and FLOATS[array.dtype] for array in (spec.c, spec.bias))
     staged = parts == 1 and suits_staging(d)
     paired = math.gcd(spec.n, *d.strides[:-1], d.alignment // d.itemsize) % 2 == 0 and not staged
@@ -70,13 +66,3 @@ def formats_for(spec: GemmSpec, hardware: Hardware) -> list[Formats]:
     if hardware.arch != "sm_90" or not plain or not _takes_epilogue(spec):
         return []
     return [_formats(spec, parts) for parts in _part_counts(spec, hardware)]
-
-
-def scales_copy(spec: GemmSpec) -> ArraySpec | None:
-    """The layout to which a's scales must be copied first, if they vary along k and are not in whole vectors."""
-    given = spec.a_scale
-    if given is None or spec.a_block[1] < 0:
-        return None
-    if spec.a_block == _STEP_BLOCK and given.column_major and given.vectorizable and spec.m % _VECTOR == 0:
-        return None
-    return ArraySpec.dense("float32", grid_shape(spec.a.shape, _STEP_BLOCK), column_major=True, pad=_VECTOR)

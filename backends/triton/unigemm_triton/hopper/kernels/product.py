@@ -111,7 +111,7 @@ def int4_product(
     ptx.declare_shared()
     ptx.admit_next_kernel()
     warp, lane = ptx.warp_and_lane()
-    ring.set_up(warp, V)
+    ring.set_up(warp, 2, V)
     if warp < V.multipliers:
         ptx.set_registers("inc", V.multiplier_registers)
         _compute_items(target, work, warp, lane, V)

@@ -153,6 +153,11 @@ def load_fragment(address: gl.tensor, rank: gl.tensor, CLUSTER: gl.constexpr) ->
 
 
 @jit
+def sync_lanes() -> None:
+    execute("bar.warp.sync -1;", "", ())
+
+
+@jit
 def sync_warps(barrier: gl.tensor, WARPS: gl.constexpr) -> None:
     execute("bar.sync $1, $2;", ",r,n", (barrier, 32 * WARPS))
 

@@ -50,12 +50,12 @@ def release(slot: gl.tensor, lane: gl.tensor, results: gl.tuple, V: gl.constexpr
 
 
 @jit
-def set_up(warp: gl.tensor, V: gl.constexpr) -> None:
-    """A stage is filled by two fetchers, and emptied by a warp of each strip in each block that shares its tokens."""
+def set_up(warp: gl.tensor, FETCHERS: gl.constexpr, V: gl.constexpr) -> None:
+    """A stage is filled by FETCHERS warps, and emptied by a warp of each strip in each block that shares its tokens."""
     barriers = filled(warp, V)
     for first in gl.static_range(0, V.stages, V.warps):
         if first + warp < V.stages:
-            ptx.init_barrier(barriers + 8 * first, 2)
+            ptx.init_barrier(barriers + 8 * first, FETCHERS)
             ptx.init_barrier(emptied(first + warp, V), V.strips * V.sharers)
     ptx.publish_barriers()
     if V.sharers > 1:

@@ -101,8 +101,10 @@ def split_in_two(
 
 
 @jit
-def if_unfit(unfit: tl.tensor, KERNEL: tl.constexpr, arguments: tl.tuple) -> None:
-    """Runs another kernel, if `unfit` was raised."""
+def if_unfit(unfit: tl.tensor, KERNEL: tl.constexpr, blocks: tl.tuple, arguments: tl.tuple) -> None:
+    """If `unfit` was raised, runs another kernel on each set of `arguments`, in as many `blocks` as that one needs."""
     overlap(True)
     if tl.load(unfit) != 0:
-        KERNEL(*arguments)
+        for i in tl.static_range(len(blocks)):
+            if tl.program_id(0) < blocks[i]:
+                KERNEL(*arguments[i])

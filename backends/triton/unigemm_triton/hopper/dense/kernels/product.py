@@ -1,8 +1,8 @@
-"""The dense kernel. Its blocks stay to the end. One warp fetches a, one fetches b, and eight or twelve multiply."""
+"""The dense kernel. Its blocks stay to the end. Eight or twelve warps multiply, and up to four fetch."""
 
 from triton.experimental.gluon import language as gl
 
-from unigemm_triton.hopper.dense.kernels import fetching, items, results, sums
+from unigemm_triton.hopper.dense.kernels import fetching, items, results, row_scales, sums
 from unigemm_triton.hopper.dense.kernels.arrays import Arrays
 from unigemm_triton.hopper.dense.kernels.items import Work
 from unigemm_triton.hopper.kernels import jit, ptx, ring
@@ -54,7 +54,7 @@ def dense_product(
     ptx.declare_shared()
     ptx.admit_next_kernel()
     warp, lane = ptx.warp_and_lane()
-    ring.set_up(warp, V)
+    ring.set_up(warp, 4 if V.a_scaling == "sums" else 2, V)
     if warp < V.strips:
         ptx.set_registers("inc", V.multiplier_registers)
         _compute(arrays, work, _await_count(work, unfit, V), warp, lane, V)
@@ -68,3 +68,6 @@ def dense_product(
         elif warp == V.warps - 2:
             own_maps = ptx.tensor_map(B_MAP), ptx.tensor_map(B_END_MAP)
             fetching.fetch(own_maps, arrays.b_scale, work, _await_count(work, unfit, V), lane, False, V)
+        elif V.a_scaling == "sums":
+            if warp >= V.warps - 4:
+                row_scales.fetch(arrays.a_scale, work, _await_count(work, unfit, V), warp & 1, lane, V)

@@ -106,12 +106,12 @@ def write_staged(
     """Leaves 16-bit results to the copy engine. The strip has its `start` at a row and a column."""
     boxes = ptx.shared_base() + V.staging_at + warp * V.staged_strip_bytes
     ptx.await_boxes_sent()
-    ptx.execute("bar.warp.sync -1;", "", ())
+    ptx.sync_lanes()
     for across in gl.static_range(0, _WIDTH, 16):
         swizzled = (across % _BOX_COLUMNS // 8 + (lane >> 4)) ^ (lane & 7)
         at = boxes + across // _BOX_COLUMNS * _BOX_BYTES + (lane & 15) * _ROW_BYTES + swizzled * 16
         ptx.execute(_stage_text(V.d), ",r," + ptx.repeated("f", 8), (at,) + results[across // 2 : across // 2 + 8])
     ptx.share_with_copy_engine()
-    ptx.execute("bar.warp.sync -1;", "", ())
+    ptx.sync_lanes()
     for box in gl.static_range(_WIDTH // _BOX_COLUMNS):
         ptx.send_box(d_map, (start[1] + box * _BOX_COLUMNS, start[0]), boxes + box * _BOX_BYTES)

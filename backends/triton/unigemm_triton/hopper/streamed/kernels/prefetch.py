@@ -38,4 +38,4 @@ def prefetch(head: Head, work: Work, V: gl.constexpr) -> None:
     for line in range(thread // ABREAST, lines, 32 * V.multipliers // ABREAST):
         for at in range(thread % ABREAST * 128, length * V.itemsize, ABREAST * 128):
             ptx.execute("prefetch.global.L2 [$1];", ",l", (corner + line * head.line_bytes + at,))
-    ptx.execute("bar.warp.sync -1;", "", ())
+    ptx.sync_lanes()
