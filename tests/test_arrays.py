@@ -74,6 +74,18 @@ def test_a_tensor_that_changed_at_the_same_address_is_read_again(mode):
         assert (plan().dtype, plan().tolist()) == (torch.bfloat16, [[4, 6], [4, 6]])
 
 
+def test_gradients_are_not_lost_after_calls_in_other_modes():
+    torch = pytest.importorskip("torch")
+    a, b = torch.ones(3, 5), torch.ones(5, 7)
+    plan = unigemm.plan(GemmProblem(a, b))
+    a.requires_grad_()
+    for mode in [torch.no_grad, torch.inference_mode] * 8:
+        with mode():
+            assert plan()[0, 0] == 5
+        with pytest.raises(InvalidProblem, match="a requires gradients"):
+            plan()
+
+
 def test_a_numpy_array_that_was_changed_in_place_is_read_again():
     a, out = np.ones((2, 2)), np.zeros((2, 2))
     plan = unigemm.plan(GemmProblem(a, a, out=out))

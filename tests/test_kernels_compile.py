@@ -1,11 +1,12 @@
 """The portable kernels compile for each architecture, and use its matrix instructions. No GPU is needed."""
 
+import os
 import re
 
 import pytest
 from random_specs import random_spec
 
-from unigemm import GemmSpec, Refusal
+from unigemm import GemmSpec, KernelWarning, Refusal
 from unigemm.device import Hardware
 from unigemm.dtypes import FP8, WIDE_FLOATS
 from unigemm.layout import ArraySpec, OperandSpec, grid_shape
@@ -15,7 +16,7 @@ from unigemm_triton import tiles
 pytest.importorskip("triton")
 pytestmark = pytest.mark.compiles
 
-from unigemm_triton import calls, quantize_calls  # noqa: E402
+from unigemm_triton import calls, launching, quantize_calls  # noqa: E402
 from unigemm_triton.kernels import access  # noqa: E402
 
 
@@ -55,6 +56,18 @@ def test_4_bit_product_uses_matrix_instructions(hardware, a, m):
 def test_fp8_instructions_serve_composable_kernels_problem():
     spec, hardware = GemmSpec(3840, 4096, 4096, a="float8_e4m3fn", b="int4", d="float16"), ARCHITECTURES["sm_90"]
     assert "f32.e4m3.e4m3" in compiled(calls.product_call(spec, tiles.choose(spec, hardware), hardware), hardware)
+
+
+def test_a_home_that_cannot_be_written_only_disables_saving(tmp_path, monkeypatch):
+    (tmp_path / "home").write_text("a file in a folder's place")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "home" / "cache"))
+    monkeypatch.setattr(launching, "_compile", launching._compile.__wrapped__)
+    spec, hardware = GemmSpec(16, 32, 64, a="float16"), ARCHITECTURES["sm_90"]
+    call = calls.product_call(spec, tiles.choose(spec, hardware), hardware)
+    with pytest.warns(KernelWarning, match="compiled kernels are not saved in .*home"):
+        assert "mma" in compiled(call, hardware)
+    assert "mma" in compiled(call, hardware)
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "home" / "cache")
 
 
 def test_m_is_not_compiled_in():

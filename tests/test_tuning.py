@@ -99,6 +99,19 @@ def test_thorough_and_named_candidates_reach_kernels_that_are_not_listed(scripte
     assert tuning.candidates[-1].rejected
 
 
+def test_a_listed_candidate_is_pinned_with_its_rewrites(scripted):
+    problem = GemmSpec(20, 24, 28, bias="float32").random()
+    (candidate,) = [x for x in unigemm.tune(problem).candidates if x.kernel == "modest"][:1]
+    assert candidate.steps
+    plan = unigemm.plan(problem, algo=candidate.algo)
+    assert repr(plan) == f"Plan({candidate.algo})"
+    assert_right(problem, plan(), lowered=True)
+    with pytest.raises(unigemm.Unsupported, match="is not offered"):
+        unigemm.plan(problem, algo="several: modest")
+    with pytest.raises(unigemm.InvalidProblem, match="names a kernel of several"):
+        unigemm.plan(problem, backend="reference", algo=candidate.algo)
+
+
 def test_tuning_leaves_a_problems_arrays_alone(place, cache):
     if place.hardware.simulated:
         with pytest.raises(unigemm.Unsupported, match="is simulated"):
@@ -211,6 +224,25 @@ def test_a_cache_is_tuned_exported_and_loaded_elsewhere(tmp_path):
     assert "not a file of tuning results" in command("tune --load fleet.json", tmp_path, "two", 2).stderr
 
 
+def test_loading_keeps_a_quicker_winner(tmp_path):
+    command("tune -m 8 -n 16 -k 32 --dtype float16 --device cpu --export fleet.json", tmp_path, "one")
+    fleet = json.loads((tmp_path / "fleet.json").read_text())
+    for factor, added in (2, 0), (0.25, 1):
+        fleet["winners"][0]["time_us"] *= factor
+        (tmp_path / "other.json").write_text(json.dumps(fleet))
+        done = command("tune --load other.json --export now.json", tmp_path, "one")
+        assert done.stdout.startswith(f"{added} results were added")
+        assert ("has quicker ones" in done.stderr) == (not added)
+        assert (json.loads((tmp_path / "now.json").read_text()) == fleet) == bool(added)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [("--load gone.json", "gone.json cannot be read"), ("-m 8 --tokens 4", "name one, or leave")]
+)
+def test_flags_that_cannot_be_followed_are_refused(tmp_path, flags, message):
+    assert message in command(f"tune {flags}", tmp_path, "one", 2).stderr
+
+
 def test_an_algorithm_map_gives_candidates_and_says_which_rows_do_not_apply(tmp_path):
     rows = [
         "batch_size, seq_len, head_num, size_per_head dataType ### batchCount, n, m, k, algoId, ...",
@@ -219,10 +251,13 @@ def test_an_algorithm_map_gives_candidates_and_says_which_rows_do_not_apply(tmp_
         "1 1 4 8 1 ### 1 32 8 64 103 -1 -1 -1 -1 -1 -1 -1 0.2",
     ]
     (tmp_path / "gemm_config.in").write_text("\r\n".join(rows))
-    report = json.loads(command("tune --import gemm_config.in --json", tmp_path, "one").stdout)
+    (tmp_path / "other.in").write_text("1 1 4 8 0 ### 1 64 32 256 21 0 15 0 0 0 0 28 0.1")
+    done = command("tune --import gemm_config.in --import other.in --json", tmp_path, "one")
+    assert "b is taken as row-major" in done.stderr
+    report = json.loads(done.stdout)
     assert sorted(tuning["spec"]["m"] for tuning in report["tuned"]) == [8, 32, 48]
     kernels = {candidate["kernel"] for tuning in report["tuned"] for candidate in tuning["candidates"]}
-    assert {"id=20 tile=15 stages=28", "id=9999 tile=15 splitk=2 reduction=2"} <= kernels
+    assert {"id=20 tile=15 stages=28", "id=21 tile=15 stages=28", "id=9999 tile=15 splitk=2 reduction=2"} <= kernels
     reasons = {row["spec"]["m"]: row["reason"] for row in report["rows_unused"]}
     assert "cublasGemmEx" in reasons[8]
     assert "cublaslt: " in reasons[48]

@@ -13,11 +13,12 @@ from unigemm.hookspec import Refusal, Step
 from unigemm.host_memory import fetcher
 from unigemm.layout import ArraySpec, OperandSpec, verbatim
 from unigemm.lowering.search import Search, search, step_kinds
+from unigemm.pins import algo_name
 from unigemm.plugins import registry, transforms_for
 from unigemm.problem import GemmProblem
 from unigemm.random_problems import random_problem
 from unigemm.spec import OFFSETS, C, D
-from unigemm.trust import Record, algo_name, record_for
+from unigemm.trust import Record, record_for
 from unigemm.tuning.lookup import tuned_route
 from unigemm.validation import Form
 from unigemm.verification.check import check

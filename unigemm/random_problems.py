@@ -83,7 +83,7 @@ def random_problem(
 ) -> GemmProblem:
     """A problem with the shapes, strides and alignment of `spec`, in `library` or the device's own.
 
-    `given` has values, by role, that take the place of random ones.
+    `given` has values, by role, that take the place of random ones. Offsets are always random.
     """
     place = find_device(device)
     maker = _Maker(RandomData(spec, seed, init), given or {}, library.owner(place) if library else place.library, place)

@@ -8,10 +8,10 @@ from typing import Any
 from unigemm.cache import BoundedCache
 from unigemm.dispatch import Choice, Dispatcher
 from unigemm.errors import InvalidProblem
+from unigemm.pins import algo_name, route_name
 from unigemm.problem import GemmProblem
 from unigemm.recording import RECORDINGS, note_call
 from unigemm.spec import GemmSpec
-from unigemm.trust import algo_name
 from unigemm.validation import Form
 from unigemm.verification.check import as_problem
 
@@ -162,7 +162,7 @@ class Plan:
 
     def __repr__(self) -> str:
         choice = self._choice()
-        return f"Plan({'; '.join([f'{choice.backend}: {choice.kernel}', *choice.steps])})"
+        return f"Plan({route_name(choice.backend, choice.kernel, choice.steps)})"
 
 
 def plan(

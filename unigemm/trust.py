@@ -1,11 +1,10 @@
 """Which kernels have been verified, or set aside, for each class of problem."""
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 from unigemm.cache import BoundedCache
 from unigemm.device import Device
-from unigemm.errors import InvalidProblem
 from unigemm.layout import ArraySpec
 from unigemm.spec import GemmSpec
 from unigemm.validation import Form
@@ -63,12 +62,3 @@ def forget_choices() -> None:
         for form in list(record.forms):
             form.trusted.clear()
             form.choices.clear()
-
-
-def algo_name(algo: object) -> str:
-    """An `algo=` argument as a kernel's name. A mapping stands for its `name=value` words."""
-    if isinstance(algo, Mapping):
-        return " ".join(f"{name}={value}" for name, value in algo.items())
-    if not isinstance(algo, str):
-        raise InvalidProblem(f"algo is {algo!r}; give the name of a kernel that unigemm.explain or unigemm.tune lists")
-    return algo

@@ -131,7 +131,8 @@ def test_a_preset_runs(gpu, algo):
     ("text", "algo", "message"),
     [
         ("m=64 n=64 k=4096 a=float64", "id=9999", "it rejects id=9999"),
-        ("m=64 n=64 k=4096 a=float64", "id=10 tile=3x3", "named by id=N"),
+        ("m=64 n=64 k=4096 a=float64", "id=10 tile=3x3", "tile=3x3 is out of range"),
+        ("m=64 n=64 k=4096 a=float64", "id=10 splitk=2 splitk=4", "at most one each"),
         ("m=64 n=64 k=4096 a=float64", "id=10 tile=16x16 colour=red", "named by id=N"),
         ("m=1024 n=1024 k=4096", "id=20 tile=64x64 stages=28 splitk=16 reduction=compute", "bytes of workspace"),
         ("m=64 n=64 k=1027 a=float64", "id=10 tile=16x16 splitk=4 reduction=compute", "may lose the last terms"),

@@ -136,12 +136,16 @@ def test_every_spelling_of_a_scale_flag(listing, flag, block):
     assert spec.b_scale
 
 
-def test_gemm_config_keeps_the_first_algorithm_for_a_problem(tmp_path):
+def test_gemm_config_gives_every_algorithm_and_refuses_a_damaged_row(tmp_path):
     path = tmp_path / "gemm_config.in"
     path.write_text(CONFIG + "1 7 2 16 1 ### 1 96 7 32 99 -1 -1 -1 -1 -1 -1 -1 0.1\n1 7 2 16 2 ### 4 8 8 8" + " 3" * 11)
-    first, batched = read_gemm_config(path)
+    first, second, batched = read_gemm_config(path)
+    assert (second.spec, second.algorithm.algo_id) == (first.spec, 99)
     assert (first.algorithm, first.time_ms) == ((21, 0, 24, 2, 0, 1, 2560, 0), 0.25)
     assert (batched.spec.batch, batched.spec.a.dtype, batched.more_columns) == (4, "bfloat16", (3, 3))
+    path.write_text(CONFIG + "1 7 2 16 1 ## 1 96 7 32 99 -1 -1 -1 -1 -1 -1 -1 0.1\n")
+    with pytest.raises(unigemm.InvalidProblem, match="line 3: it is no row"):
+        read_gemm_config(path)
 
 
 def test_yaml_lists_combine_and_aliases_come_from_included_files(listing):

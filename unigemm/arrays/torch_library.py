@@ -18,6 +18,7 @@ from unigemm.plugins import find_device
 
 _GPU_KIND = "hip" if torch.version.hip else "cuda"
 _grad_enabled = torch.is_grad_enabled
+_MOST_RENEWALS = 8  # of a guard, since for callers that keep changing modes a new one costs more than it saves
 
 
 def _torch_device(device: Device) -> Any:
@@ -26,6 +27,15 @@ def _torch_device(device: Device) -> Any:
 
 def _layout(tensor: Any) -> object:
     return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _guard_of(tensors: list[Any]) -> tuple[Callable[..., bool], bool]:
+    """A test of all their layouts in one call, and whether one needs gradients.
+
+    The test also fails on what does not matter here, such as a change of autocast or inference mode.
+    """
+    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check, any(tensor.requires_grad for tensor in tensors)
 
 
 def _has_tangent(tensor: Any) -> bool:
@@ -51,23 +61,25 @@ class TorchLibrary(Library):
 
     def watch(self, arrays: Mapping[int, Any]) -> Watch:
         slots, layouts = tuple(arrays), [_layout(tensor) for tensor in arrays.values()]
-        needs_grad = any(tensor.requires_grad for tensor in arrays.values())
-        # It compares all the layouts in one call, but also fails on what does not matter here, such as autocast.
-        all_alike = TensorGuards(*arrays.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        guard, renewals = _guard_of(list(arrays.values())), _MOST_RENEWALS
 
         def changed(held: list[Any], pointers: list[int]) -> bool:
             """`resize_`, `t_` and `Module.to` change a tensor in place, and gradient mode can end before a launch."""
+            nonlocal guard, renewals
             tensors = []
             for slot in slots:
                 tensor = held[slot]
                 if tensor.data_ptr() != pointers[slot]:
                     return True
                 tensors.append(tensor)
+            all_alike, needs_grad = guard
             if all_alike(*tensors):
                 return needs_grad and _grad_enabled()
             for tensor, layout in zip(tensors, layouts, strict=True):
                 if _layout(tensor) != layout or (tensor.requires_grad and _grad_enabled()):
                     return True
+            if renewals > 0:
+                guard, renewals = _guard_of(tensors), renewals - 1
             return False
 
         return changed

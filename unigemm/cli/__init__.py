@@ -1,6 +1,7 @@
 """The `unigemm` command."""
 
 import sys
+import warnings
 
 import typer
 
@@ -28,6 +29,7 @@ for command in (
 
 def main() -> None:
     """Exits with 1 for a wrong result, and with 2 for any other error."""
+    warnings.formatwarning = lambda message, *place, **source: f"unigemm: warning: {message}\n"
     try:
         app(prog_name="unigemm")
     except UnigemmError as error:

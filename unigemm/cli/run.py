@@ -114,7 +114,7 @@ def run(
     tolerances: Annotated[str | None, typer.Option(help="ck, for Composable Kernel's fixed table.")] = None,
     device: DeviceFlag = None,
     backend: Annotated[str | None, typer.Option(help="Use only this backend.")] = None,
-    algo: Annotated[str | None, typer.Option(help="Use only this kernel, as explain names it.")] = None,
+    algo: Annotated[str | None, typer.Option(help="Use only this kernel, as explain or tune lists it.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run, verify and time one product: by default fp8 x int4 at 3840x4096x4096, on the best device."""

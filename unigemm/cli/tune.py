@@ -22,9 +22,9 @@ from unigemm.cli.sources import (
 )
 from unigemm.device import Device
 from unigemm.errors import InvalidProblem, Unsupported
+from unigemm.pins import algo_name
 from unigemm.plugins import find_device, registry
 from unigemm.spec import GemmSpec
-from unigemm.trust import algo_name
 from unigemm.tuning import store
 from unigemm.tuning.contest import Tuning, hold_contest, refuse_simulated
 from unigemm.workloads.describing import summary
@@ -55,10 +55,29 @@ def _job(spec: GemmSpec, device: Device, *, algos: Mapping[object, Sequence[str]
 
 def _specs(flags: ProblemFlags, source: str | None, tokens: list[str] | None, tensor_parallel: int) -> list[GemmSpec]:
     if source is None:
+        if tokens or tensor_parallel != 1:
+            raise InvalidProblem("--tokens and --tp are for a model's config or a suite; name one, or leave them out")
         return [flags.to_spec()] if flags.given else []
     if unused := [name for name in flags.given if name != "dtype"]:
         raise InvalidProblem(f"{flag_names(unused)} cannot go with {source}, which sets the problems")
     return list(load_workload(source, tokens, tensor_parallel, flags.dtype).specs)
+
+
+def _rows(path: Path) -> list[ConfigRow]:
+    if rows := read_gemm_config(path):
+        return rows
+    raise InvalidProblem(f"--import is {path}, which has no row of a gemm_config.in")
+
+
+def _add_to_cache(loaded: Sequence[store.Winner]) -> list[store.Winner]:
+    """Saves and returns those that take no quicker winner's place."""
+    added = []
+    for winner in loaded:
+        if not store.has_quicker(winner):
+            if not store.save(winner):
+                raise Unsupported(f"the cache in {store.folder()} cannot be written; set UNIGEMM_CACHE_DIR to another")
+            added.append(winner)
+    return added
 
 
 def _why_unused(row: ConfigRow, tunings: Sequence[Tuning]) -> str | None:
@@ -79,7 +98,7 @@ def tune(
     backend: Annotated[str | None, typer.Option(help="Only this backend's kernels.")] = None,
     thorough: Annotated[bool, typer.Option("--thorough", help="Also search the vendor's whole catalogue.")] = False,
     seconds: Annotated[float, typer.Option(min=0.1, max=1e5, help="For --thorough, on each problem.")] = 10,
-    imported: Annotated[Path | None, typer.Option("--import", help="Try the algorithms of a gemm_config.in.")] = None,
+    imported: Annotated[list[Path] | None, typer.Option("--import", help="Try a gemm_config.in's algorithms.")] = None,
     device: DevicesFlag = None,
     scheduler: SchedulerFlag = None,
     export: Annotated[Path | None, _cache("--export", help="Write the whole cache to this file.")] = None,
@@ -88,13 +107,14 @@ def tune(
 ) -> None:
     """Time the verified candidates for problems, and remember the best for `run`."""
     registry().check_backend(backend)
-    rows = read_gemm_config(imported) if imported else []
-    if imported and not rows:
-        raise InvalidProblem(f"--import is {imported}, which has no row of a gemm_config.in")
+    rows = [row for path in imported or () for row in _rows(path)]
     loaded = [winner for path in load or () for winner in store.read_file(path)]
     if export:
-        check_writable("--export", export, [Path(path) for path in (source, imported) if path])
-    specs = _specs(flags, source, tokens, tensor_parallel) or [row.spec for row in rows]
+        check_writable("--export", export, [Path(path) for path in (source, *(imported or ())) if path])
+    specs = _specs(flags, source, tokens, tensor_parallel)
+    if rows and not specs:
+        specs = list(dict.fromkeys(row.spec for row in rows))
+        remark("gemm_config.in records no transposes, so b is taken as row-major; for other layouts, name problems")
     asked = specs or [flags.to_spec()] * (not (load or export))
     specs = [spec for spec in asked if spec.d.size]
     if asked and not specs:
@@ -103,8 +123,9 @@ def tune(
         for name in device or registry().devices()[:1]:
             refuse_simulated(find_device(name))
 
-    if not all(store.save(winner) for winner in loaded):
-        raise Unsupported(f"the cache in {store.folder()} cannot be written; set UNIGEMM_CACHE_DIR to another folder")
+    added = _add_to_cache(loaded)
+    if len(added) < len(loaded):
+        remark(f"{len(loaded) - len(added)} results were not loaded, since the cache has quicker ones")
     algos: dict[object, list[str]] = {}
     for row in rows:
         algos.setdefault(_sizes(row.spec), []).extend(filter(None, [preset_of(row)]))
@@ -125,9 +146,9 @@ def tune(
             draft.write_text(store.export(), "utf-8")
     if as_json:
         rows_unused = [{"spec": row.spec.to_dict(), "reason": why} for row, why in unused]
-        print_json({"tuned": [x.to_dict() for x in tunings], "loaded": len(loaded), "rows_unused": rows_unused})
+        print_json({"tuned": [x.to_dict() for x in tunings], "loaded": len(added), "rows_unused": rows_unused})
     elif load:
-        here = sum(any(store.applies(winner, place) for place in registry().devices()) for winner in loaded)
-        typer.echo(f"{len(loaded)} results were added to {store.folder()}; {here} are for this hardware and software")
+        here = sum(any(store.applies(winner, place) for place in registry().devices()) for winner in added)
+        typer.echo(f"{len(added)} results were added to {store.folder()}; {here} are for this hardware and software")
     if failed:
         raise typer.Exit(1)

@@ -14,6 +14,7 @@ from unigemm.lowering import by_group
 from unigemm.lowering.batches import fold_batch, merge_batch_axes
 from unigemm.lowering.rewrites import REWRITES, Lowered
 from unigemm.lowering.stages import Stages
+from unigemm.pins import Pin, read_pin
 from unigemm.plugins import registry, transforms_for
 from unigemm.spec import GemmSpec
 
@@ -78,16 +79,15 @@ def search(
     allowed: Callable[[str, str], bool] | None = None,
     *,
     algo: str | None = None,
-    steps: tuple[str, ...] | None = None,
     most_scratch: float = math.inf,
     slack: float = 1.0,
 ) -> Search:
     """The routes of the lowest estimates, among the (backend, kernel) pairs that are `allowed`.
 
-    `algo` asks for one kernel, and `steps` for one set of `step_kinds`. Rewrites are tried in the order of their
+    `algo` asks for one kernel, or for a route with the same `step_kinds`. Rewrites are tried in the order of their
     floors, and only while a floor is below `slack` times the best estimate.
     """
-    find = functools.partial(_search, device, backend, allowed, algo, steps, most_scratch, slack)
+    find = functools.partial(_search, device, read_pin(backend, algo), allowed, most_scratch, slack)
     found = find(spec, None)
     if spec.offsets and not found.routes and not isinstance(registry().transforms(device), Refusal):
         plain = find(by_group.plain_spec(spec), spec)
@@ -98,10 +98,8 @@ def search(
 
 def _search(
     device: Device,
-    backend: str | None,
+    pin: Pin,
     allowed: Callable[[str, str], bool] | None,
-    algo: str | None,
-    steps: tuple[str, ...] | None,
     most_scratch: float,
     slack: float,
     spec: GemmSpec,
@@ -121,12 +119,13 @@ def _search(
         while queue and queue[0][0] < slack * best_us:
             _, _, position, lowered, stages = heapq.heappop(queue)
             asked = merge_batch_axes(lowered.spec)
-            answers = plugins.offers(asked, device, backend, algo)
+            answers = plugins.offers(asked, device, pin.backend, pin.kernel)
             first_answers = answers if first_answers is None else first_answers
             for name, offers in sorted(answers.items()):
                 for offer in () if isinstance(offers, Refusal) else offers:
                     route = Route(name, offer, asked, stages, source is not merged, grouped)
-                    wanted = algo in (None, offer.kernel) and (steps is None or steps == step_kinds(route.steps))
+                    wanted = pin.kernel in (None, offer.kernel)
+                    wanted &= pin.steps is None or step_kinds(pin.steps) == step_kinds(route.steps)
                     if offer.workspace_bytes + sum(stages.scratch.values()) > room:
                         lacked_memory = True
                     elif wanted and (not allowed or allowed(name, offer.kernel)):

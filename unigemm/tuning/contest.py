@@ -15,12 +15,13 @@ from unigemm.execution import Runner
 from unigemm.guards import GuardedResult
 from unigemm.hookspec import Refusal, Step
 from unigemm.lowering.search import Route, search
+from unigemm.pins import algo_name, route_name
 from unigemm.plugins import find_device, registry
 from unigemm.problem import GemmProblem
 from unigemm.random_problems import random_problem
 from unigemm.spec import GemmSpec
 from unigemm.timing import Timing, cold_problems, time_in_turns
-from unigemm.trust import algo_name, forget_choices
+from unigemm.trust import forget_choices
 from unigemm.tuning import store
 from unigemm.tuning.lookup import tuned_route
 from unigemm.verification.check import check
@@ -41,18 +42,20 @@ class Candidate:
     """One way to run a spec."""
 
     backend: str
-    kernel: str  # which `algo=` pins
+    kernel: str
     steps: tuple[str, ...] = ()
     time_us: float | None = None
     rejected: str | None = None  # why it has no time
 
+    @property
+    def algo(self) -> str:
+        """What pins it, with its rewrites."""
+        return route_name(self.backend, self.kernel, self.steps) if self.backend else self.kernel
+
     def __str__(self) -> str:
-        route = "; ".join([f"{self.backend}: {self.kernel}" if self.backend else self.kernel, *self.steps])
-        return (
-            f"{'rejected':>13}  {route}: {self.rejected}"
-            if self.time_us is None
-            else f"{self.time_us:10.2f} us  {route}"
-        )
+        if self.time_us is None:
+            return f"{'rejected':>13}  {self.algo}: {self.rejected}"
+        return f"{self.time_us:10.2f} us  {self.algo}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -103,7 +103,9 @@ def read_file(path: Path) -> list[Winner]:
         if document[_MARK] != FORMAT:
             raise ValueError(f"it has format {document[_MARK]!r}, not {FORMAT}; a later unigemm may read it")
         return [Winner.from_dict(entry) for entry in document["winners"]]
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except OSError as error:
+        raise InvalidProblem(f"{path} cannot be read: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidProblem(f"{path} is not a file of tuning results ({error!r})") from error
 
 
@@ -123,17 +125,27 @@ def _read_all(pattern: str) -> Iterator[Winner]:
                 report_once(path, f"{error}, so it is ignored; delete it, or tune again")
 
 
-def save(winner: Winner) -> bool:
-    """Stores a winner in place of any earlier one for its spec. It warns, and returns False, if that cannot be done."""
-    place = folder() / _digest(class_of(winner.spec))
+def _place_of(winner: Winner) -> str:
+    """Its file within the cache."""
     scope = winner.backend * winner.pinned_only
     name = _digest(str(winner.spec), scope, winner.hardware, sorted(winner.versions.items()))
+    return f"{_digest(class_of(winner.spec))}/{name}.json"
+
+
+def has_quicker(winner: Winner) -> bool:
+    """Whether saving it would replace a winner with a shorter time."""
+    return any(stored.time_us < winner.time_us for stored in _read_all(_place_of(winner)))
+
+
+def save(winner: Winner) -> bool:
+    """Stores a winner in place of any earlier one for its spec. It warns, and returns False, if that cannot be done."""
+    path = folder() / _place_of(winner)
     try:
-        place.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=place) as drafts:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
             draft = Path(drafts, "draft")
             draft.write_text(_document([winner]), "utf-8")
-            draft.replace(place / f"{name}.json")
+            draft.replace(path)
     except OSError as error:
         report_once(folder(), f"tuning results are not saved, and last only for this process: {error}")
         _unsaved.append(winner)

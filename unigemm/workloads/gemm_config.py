@@ -12,6 +12,7 @@ from unigemm.workloads.text import blaming, numbered_lines, one_of, opened, real
 
 NOTE = "gemm_config.in records neither transposes nor calls, so no transpose is assumed and each problem counts once"
 ROW = re.compile(r"^[\"\s]*\d[\d\s,;\"]*###")
+_NUMBER_FIRST = re.compile(r"[\"\s]*\d")
 _TYPES = {
     "0": ("float32", "float32"),
     "1": ("float16", "float16"),
@@ -59,12 +60,13 @@ def config_row(line: str) -> ConfigRow:
 
 
 def read_gemm_config(path: Path) -> list[ConfigRow]:
-    """The rows of a file, or none if it is another kind. Of rows for one problem the first wins, as it does there."""
-    rows: dict[GemmSpec, ConfigRow] = {}
+    """Every row of a file. A line that starts with a number must be one."""
+    rows = []
     with opened(path) as file:
         for number, line in numbered_lines(file):
-            if line and ROW.match(line):
-                with blaming(f"{path}, line {number}"):
-                    row = config_row(line)
-                rows.setdefault(row.spec, row)
-    return list(rows.values())
+            with blaming(f"{path}, line {number}"):
+                if line is None or (_NUMBER_FIRST.match(line) and not ROW.match(line)):
+                    raise InvalidProblem("it is no row of a gemm_config.in, which has numbers, ### and more numbers")
+                if ROW.match(line):
+                    rows.append(config_row(line))
+    return rows

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import random
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ _WORDS = {
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
 _CLUSTERS = tuple(_WORDS["cluster"][shape] for shape in ("AUTO", "1x1x1", "2x1x1", "1x2x1", "2x2x1", "4x1x1", "1x4x1"))
 _MOST_LISTED = 2048
+_BEYOND = 2**15  # any setting
 
 
 class Settings(NamedTuple):
@@ -51,13 +53,19 @@ _ATTRIBUTES = (
 
 def parse_settings(name: str) -> Settings | Refusal:
     """The settings that a name such as "id=10 tile=16x16 splitk=256 reduction=inplace" stands for."""
-    try:
-        pairs = [word.split("=") for word in name.split()]
-        settings = Settings(**{key: int(_WORDS.get(key, {}).get(value, value)) for key, value in pairs})
-    except (TypeError, ValueError):
-        return Refusal(f"its algorithms are named by id=N, and optionally {'=, '.join(Settings._fields[1:])}=")
-    if not all(0 <= value < 2**15 for value in settings._replace(splitk=abs(settings.splitk))):
-        return Refusal("a setting is out of range")
+    pairs = [word.partition("=")[::2] for word in name.lower().split()]
+    given = dict(pairs)
+    if "id" not in given or len(given) < len(pairs) or given.keys() - Settings._fields:
+        others = "=, ".join(Settings._fields[1:])
+        return Refusal(f"its algorithms are named by id=N, and at most one each of {others}=")
+    numbers = {}
+    for key, value in given.items():
+        words = {word.lower(): number for word, number in _WORDS.get(key, {}).items()}
+        number = words.get(value, int(value) if re.fullmatch(r"-?\d{1,5}", value) else _BEYOND)
+        if not 0 <= (abs(number) if key == "splitk" else number) < _BEYOND:
+            return Refusal(f"{key}={value} is out of range")
+        numbers[key] = number
+    settings = Settings(**numbers)
     return settings._replace(splitk=settings.splitk or 1)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import struct
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from triton.compiler import ASTSource
 
 from unigemm import BackendError
 from unigemm.device import Device, Hardware, KernelImage
+from unigemm.errors import warn
 from unigemm.hookspec import Launch
 from unigemm.layout import FULL_ALIGNMENT
 from unigemm_triton.tensor_map import EncodedMap, TensorMap
@@ -44,6 +46,7 @@ class Number(NamedTuple):
 _Passed = Pointer | Number | TensorMap
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 _compiling = threading.Lock()  # Triton's front end is not safe from threads
+_warn_once = functools.cache(warn)
 
 
 def _leaves(argument: object, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], object]]:
@@ -95,7 +98,16 @@ def _compile(
             stack.enter_context(triton.knobs.runtime.scope())
             triton.knobs.runtime.add_stages_inspection_hook = _assemble_as_for_blackwell
             chosen["ptx_version"] = _MARKED_PTX_VERSION
-        return triton.compile(source, _target(kind, arch), chosen)
+        try:
+            return triton.compile(source, _target(kind, arch), chosen)
+        except OSError as error:
+            # Triton compiles only into a folder that it can write, which a read-only home does not give it.
+            notice = f"compiled kernels are not saved in {triton.knobs.cache.dir}: {error.strerror}"
+            stack.enter_context(triton.knobs.cache.scope())
+            triton.knobs.cache.dir = stack.enter_context(tempfile.TemporaryDirectory())
+            compiled = triton.compile(source, _target(kind, arch), chosen)
+    _warn_once(f"{notice}; set TRITON_CACHE_DIR to a folder that can be written")
+    return compiled
 
 
 class KernelCall(NamedTuple):
