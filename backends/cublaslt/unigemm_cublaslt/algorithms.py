@@ -16,12 +16,12 @@ from unigemm import Refusal
 _TILE_NAMES = {tile.value: tile.name.removeprefix("TILE_") for tile in lt.MatmulTile}
 # What a pin may write in place of a number.
 _WORDS = {
-    "tile": {name: number for number, name in _TILE_NAMES.items()},
+    "tile": {name.lower(): number for number, name in _TILE_NAMES.items()},
     "reduction": {"none": 0, "inplace": 1, "compute": 2, "output": 4},
-    "cluster": {shape.name.removeprefix("SHAPE_"): shape.value for shape in lt.ClusterShape},
+    "cluster": {shape.name.removeprefix("SHAPE_").lower(): shape.value for shape in lt.ClusterShape},
 }
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256)
-_CLUSTERS = tuple(_WORDS["cluster"][shape] for shape in ("AUTO", "1x1x1", "2x1x1", "1x2x1", "2x2x1", "4x1x1", "1x4x1"))
+_CLUSTERS = tuple(_WORDS["cluster"][shape] for shape in ("auto", "1x1x1", "2x1x1", "1x2x1", "2x2x1", "4x1x1", "1x4x1"))
 _MOST_LISTED = 2048
 _BEYOND = 2**15  # any setting
 
@@ -60,8 +60,7 @@ def parse_settings(name: str) -> Settings | Refusal:
         return Refusal(f"its algorithms are named by id=N, and at most one each of {others}=")
     numbers = {}
     for key, value in given.items():
-        words = {word.lower(): number for word, number in _WORDS.get(key, {}).items()}
-        number = words.get(value, int(value) if re.fullmatch(r"-?\d{1,5}", value) else _BEYOND)
+        number = _WORDS.get(key, {}).get(value, int(value) if re.fullmatch(r"[-+]?\d{1,5}", value) else _BEYOND)
         if not 0 <= (abs(number) if key == "splitk" else number) < _BEYOND:
             return Refusal(f"{key}={value} is out of range")
         numbers[key] = number
