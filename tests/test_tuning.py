@@ -13,7 +13,7 @@ import pytest
 from oracle import assert_right
 
 import unigemm
-from unigemm import GemmProblem, GemmSpec, KernelWarning, Offer
+from unigemm import GemmProblem, GemmSpec, KernelWarning, Offer, errors
 from unigemm.device import HOST
 from unigemm.host_memory import host_view
 from unigemm.spec import A, B, D
@@ -53,7 +53,7 @@ def unigemm_offers(spec, device, algo):
 @pytest.fixture
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("UNIGEMM_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(store, "_reported", set())
+    monkeypatch.setattr(errors, "_warned", set())
     monkeypatch.setattr(store, "_unsaved", [])
     store.versions_on.cache_clear()
     yield store.folder()
@@ -97,6 +97,12 @@ def test_thorough_and_named_candidates_reach_kernels_that_are_not_listed(scripte
     assert tuning.best.kernel == "rare"
     assert tuning.candidates[-1].kernel == "id=7"
     assert tuning.candidates[-1].rejected
+
+
+def test_a_winner_serves_whatever_its_name_holds(scripted, monkeypatch):
+    monkeypatch.setitem(KERNELS, "tile=8; stages=2", (0.2, 2.0))
+    unigemm.tune(SPEC, device="cpu")
+    assert unigemm.plan(SPEC.random()).kernel == "tile=8; stages=2"
 
 
 def test_a_listed_candidate_is_pinned_with_its_rewrites(scripted):

@@ -3,6 +3,8 @@
 import inspect
 import warnings
 
+_warned: set[object] = set()
+
 
 class UnigemmError(Exception):
     """The base of every error that unigemm raises."""
@@ -42,3 +44,10 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "unigemm":
         frame, level = frame.f_back, level + 1
     warnings.warn(message, KernelWarning, stacklevel=level)
+
+
+def warn_once(subject: object, message: str) -> None:
+    """Warns, unless this subject has been warned of."""
+    if subject not in _warned:
+        _warned.add(subject)
+        warn(message)

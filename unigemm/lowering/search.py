@@ -78,7 +78,7 @@ def search(
     backend: str | None = None,
     allowed: Callable[[str, str], bool] | None = None,
     *,
-    algo: str | None = None,
+    algo: str | Pin | None = None,
     most_scratch: float = math.inf,
     slack: float = 1.0,
 ) -> Search:
@@ -87,7 +87,8 @@ def search(
     `algo` asks for one kernel, or for a route with the same `step_kinds`. Rewrites are tried in the order of their
     floors, and only while a floor is below `slack` times the best estimate.
     """
-    find = functools.partial(_search, device, read_pin(backend, algo), allowed, most_scratch, slack)
+    pin = algo if isinstance(algo, Pin) else read_pin(backend, algo)
+    find = functools.partial(_search, device, pin, allowed, most_scratch, slack)
     found = find(spec, None)
     if spec.offsets and not found.routes and not isinstance(registry().transforms(device), Refusal):
         plain = find(by_group.plain_spec(spec), spec)
@@ -111,6 +112,7 @@ def _search(
     plugins, hardware = registry(), device.hardware
     room = max(0, min(most_scratch, hardware.memory_bytes - sum(array.nbytes for array in spec.arrays.values())))
     room -= spec.d.nbytes if grouped else 0
+    kinds = None if pin.steps is None else step_kinds(pin.steps)
     routes: list[Route] = []
     best_us, first_answers, lacked_memory = math.inf, None, False
     order, root = itertools.count(), Lowered(source)
@@ -124,8 +126,7 @@ def _search(
             for name, offers in sorted(answers.items()):
                 for offer in () if isinstance(offers, Refusal) else offers:
                     route = Route(name, offer, asked, stages, source is not merged, grouped)
-                    wanted = pin.kernel in (None, offer.kernel)
-                    wanted &= pin.steps is None or step_kinds(pin.steps) == step_kinds(route.steps)
+                    wanted = pin.kernel in (None, offer.kernel) and (kinds is None or kinds == step_kinds(route.steps))
                     if offer.workspace_bytes + sum(stages.scratch.values()) > room:
                         lacked_memory = True
                     elif wanted and (not allowed or allowed(name, offer.kernel)):

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from unigemm.device import Device
+from unigemm.errors import warn_once
 from unigemm.lowering.search import Route, search
-from unigemm.pins import route_name
+from unigemm.pins import Pin
 from unigemm.spec import GemmSpec
 from unigemm.tuning import store
 
@@ -18,8 +19,8 @@ def tuned_route(
         return None
     if not winner.changed and winner.spec != spec:
         return None  # the estimates were right for its neighbour, and they know this spec's own sizes
-    route = search(spec, device, algo=route_name(winner.backend, winner.kernel, winner.steps)).best
+    route = search(spec, device, algo=Pin(winner.backend, winner.kernel, tuple(winner.steps))).best
     if route is None and winner.spec == spec:
         gone = f"{winner.backend} no longer offers {winner.kernel}"
-        store.report_once(gone, f"{gone}, which was tuned for {spec}, so that runs untuned; tune it again")
+        warn_once(gone, f"{gone}, which was tuned for {spec}, so that runs untuned; tune it again")
     return route

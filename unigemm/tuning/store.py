@@ -15,14 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from unigemm.device import Device
-from unigemm.errors import InvalidProblem, warn
+from unigemm.errors import InvalidProblem, warn_once
 from unigemm.plugins import registry
 from unigemm.spec import GemmSpec
 from unigemm.trust import class_of
 
 FORMAT = 1
 _MARK = "unigemm_tuning"
-_reported: set[object] = set()
 _unsaved: list["Winner"] = []  # those that could not be written
 
 
@@ -109,20 +108,13 @@ def read_file(path: Path) -> list[Winner]:
         raise InvalidProblem(f"{path} is not a file of tuning results ({error!r})") from error
 
 
-def report_once(subject: object, message: str) -> None:
-    """Warns, unless this subject has been warned of."""
-    if subject not in _reported:
-        _reported.add(subject)
-        warn(message)
-
-
 def _read_all(pattern: str) -> Iterator[Winner]:
     with contextlib.suppress(OSError):  # a cache that cannot be listed holds nothing for this user
         for path in sorted(folder().glob(pattern)):
             try:
                 yield from read_file(path)
             except InvalidProblem as error:
-                report_once(path, f"{error}, so it is ignored; delete it, or tune again")
+                warn_once(path, f"{error}, so it is ignored; delete it, or tune again")
 
 
 def _place_of(winner: Winner) -> str:
@@ -147,7 +139,7 @@ def save(winner: Winner) -> bool:
             draft.write_text(_document([winner]), "utf-8")
             draft.replace(path)
     except OSError as error:
-        report_once(folder(), f"tuning results are not saved, and last only for this process: {error}")
+        warn_once(folder(), f"tuning results are not saved, and last only for this process: {error}")
         _unsaved.append(winner)
         return False
     return True
@@ -178,7 +170,7 @@ def find(spec: GemmSpec, device: Device, backend: str | None = None) -> Winner |
             f"{name} {number}" for name, number in stale.versions.items() if current.get(name) != number
         )
         why = f"with {changed or 'other backends'}" if here else f"on {stale.hardware}"
-        report_once(why, f"tuning results such as that for {stale.spec} were measured {why}, so they are ignored")
+        warn_once(why, f"tuning results such as that for {stale.spec} were measured {why}, so they are ignored")
     serving = [winner for winner in fresh if (winner.backend == backend if backend else not winner.pinned_only)]
     return min(serving, key=lambda winner: (_distance(spec, winner.spec), winner.pinned_only), default=None)
 

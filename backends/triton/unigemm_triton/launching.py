@@ -15,7 +15,7 @@ from triton.compiler import ASTSource
 
 from unigemm import BackendError
 from unigemm.device import Device, Hardware, KernelImage
-from unigemm.errors import warn
+from unigemm.errors import warn_once
 from unigemm.hookspec import Launch
 from unigemm.layout import FULL_ALIGNMENT
 from unigemm_triton.tensor_map import EncodedMap, TensorMap
@@ -46,7 +46,6 @@ class Number(NamedTuple):
 _Passed = Pointer | Number | TensorMap
 _STRUCT_CODES = {"i32": "i", "i64": "q", "fp32": "f", "fp64": "d"}
 _compiling = threading.Lock()  # Triton's front end is not safe from threads
-_warn_once = functools.cache(warn)
 
 
 def _leaves(argument: object, path: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], object]]:
@@ -106,7 +105,7 @@ def _compile(
             stack.enter_context(triton.knobs.cache.scope())
             triton.knobs.cache.dir = stack.enter_context(tempfile.TemporaryDirectory())
             compiled = triton.compile(source, _target(kind, arch), chosen)
-    _warn_once(f"{notice}; set TRITON_CACHE_DIR to a folder that can be written")
+    warn_once(notice, f"{notice}; set TRITON_CACHE_DIR to a folder that can be written")
     return compiled
 
 
