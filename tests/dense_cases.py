@@ -14,6 +14,8 @@ BLOCKS = {"a": FP8, "a_block": (1, 128), "b_block": (128, 128), "d": "bfloat16"}
 FP8_SPECS = {
     "rows": GemmSpec(1700, 2056, 400, **ROWS),
     "blocks": GemmSpec(1699, 2056, 400, **BLOCKS, a_scale="float32:1,1700"),
+    "blocks in columns": GemmSpec(3500, 2056, 1168, **BLOCKS, a_scale="float32:1,3504"),
+    "batch in columns": GemmSpec(100, 140, 272, batch=5, **BLOCKS, a_scale="float32:300,1,100"),
     "row-major blocks": GemmSpec(3500, 2056, 1168, **BLOCKS),
     "spaced scales": GemmSpec(333, 136, 656, **BLOCKS, a_scale="float32:13,2@4"),
     "long k": GemmSpec(200, 136, 8400, **BLOCKS),

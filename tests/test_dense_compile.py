@@ -41,6 +41,7 @@ def spilled_bytes(spec, name, tmp_path):
 USUAL = {
     "rows": GemmSpec(3840, 4096, 4096, **ROWS),
     "blocks": GemmSpec(3840, 4096, 4096, **BLOCKS),
+    "blocks in columns": GemmSpec(3840, 4096, 4096, **BLOCKS, a_scale="float32:1,3840"),
     "float32": GemmSpec(4096, 4096, 4096, precision="normwise"),
 }
 

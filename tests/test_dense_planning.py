@@ -94,6 +94,8 @@ def test_what_the_kernel_cannot_read_is_refused(changes):
 def test_scales_of_a_are_read_where_they_lie(m, a_scale):
     best = route(GemmSpec(m, 4096, 4096, **BLOCKS, a_scale=a_scale))
     assert best.offer.kernel.startswith("hopper dense") and not best.steps and not best.offer.workspace_bytes
+    in_whole_vectors = (m, a_scale) == (3840, "float32:1,3840")
+    assert variants(best.spec)[best.offer.kernel].a_scales_copied == in_whole_vectors
 
 
 @pytest.mark.parametrize(

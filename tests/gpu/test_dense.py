@@ -47,7 +47,7 @@ def error_in_norm(result, a, b):
     return np.linalg.norm(result - exact) / np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("name", ["rows", "blocks", "row-major blocks"])
+@pytest.mark.parametrize("name", ["rows", "blocks", "blocks in columns", "row-major blocks"])
 @pytest.mark.parametrize("algo", variants(FP8_SPECS["rows"]))
 def test_fp8_variant_is_exact_and_repeats(gpu, name, algo):
     problem = gpu.random(FP8_SPECS[name], init="exact")

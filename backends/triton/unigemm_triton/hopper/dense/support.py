@@ -5,7 +5,7 @@ import re
 
 from unigemm import GemmSpec
 from unigemm.device import Hardware
-from unigemm.layout import OperandSpec
+from unigemm.layout import FULL_ALIGNMENT, OperandSpec
 from unigemm_triton.hopper.dense.variants import BOX_ROW_BYTES, WIDTH, Formats
 from unigemm_triton.hopper.support import (
     FLOATS,
@@ -49,6 +49,14 @@ def _part_counts(spec: GemmSpec, hardware: Hardware) -> list[int]:
     return [parts for parts in allowed if _LEAST_K[parts] <= spec.k <= _MOST_SPLIT_K]
 
 
+def _scales_in_columns(spec: GemmSpec) -> bool:
+    """Whether each step's scales of a are a run of whole, aligned vectors."""
+    scale = spec.a_scale
+    if scale is None or spec.a_block != (1, BOX_ROW_BYTES):
+        return False
+    return scale.column_major and scale.vectorizable and spec.m * scale.itemsize % FULL_ALIGNMENT == 0
+
+
 def _formats(spec: GemmSpec, parts: int) -> Formats:
     d = spec.d
     a, b = (_PART_TYPES.get(parts) or OPERANDS[values.dtype] for values in (spec.a, spec.b))
@@ -56,7 +64,8 @@ def _formats(spec: GemmSpec, parts: int) -> Formats:
     c, bias = (array and FLOATS[array.dtype] for array in (spec.c, spec.bias))
     staged = parts == 1 and suits_staging(d)
     paired = math.gcd(spec.n, *d.strides[:-1], d.alignment // d.itemsize) % 2 == 0 and not staged
-    return Formats(a, b, parts, a_block, b_block, c, bias, spec.activation, FLOATS[d.dtype], paired, staged)
+    copied = _scales_in_columns(spec)
+    return Formats(a, b, parts, a_block, b_block, copied, c, bias, spec.activation, FLOATS[d.dtype], paired, staged)
 
 
 def formats_for(spec: GemmSpec, hardware: Hardware) -> list[Formats]:

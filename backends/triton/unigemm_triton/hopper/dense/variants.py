@@ -22,6 +22,7 @@ class Formats:
     parts: int  # narrow numbers that add up to one element
     a_block: Block | None  # that one float32 scale covers, as (rows of a, k)
     b_block: Block | None  # likewise, as (columns of b, k)
+    a_scales_copied: bool  # whether the copy engine can bring each step's scales of a, which is quicker than threads
     c: str | None
     bias: str | None
     activation: str | None
@@ -38,6 +39,11 @@ class Formats:
     def a_scaling(self) -> str | None:
         """What a's scales multiply: the "sums" of each step, or the "totals" at the end."""
         return self.a_block and ("sums" if self.a_block[1] > 0 else "totals")
+
+    @property
+    def a_scales_gathered(self) -> bool:
+        """Whether two more warps fetch each step's scales of a."""
+        return self.a_scaling == "sums" and not self.a_scales_copied
 
     @property
     def b_scaling(self) -> str | None:

@@ -3,24 +3,19 @@
 from triton.experimental.gluon import language as gl
 
 from unigemm_triton.hopper.dense import variants
-from unigemm_triton.hopper.dense.kernels.arrays import Strided, load_bits, scale_address
+from unigemm_triton.hopper.dense.kernels.arrays import Strided, address, load_bits, scale_address
 from unigemm_triton.hopper.dense.kernels.items import Work, locate, own_items
 from unigemm_triton.hopper.kernels import jit, ptx, ring
 
 _BOX_ROWS, _ROW_BYTES = gl.constexpr(variants.BOX_ROWS), gl.constexpr(variants.BOX_ROW_BYTES)
 _WIDTH = gl.constexpr(variants.WIDTH)
+_STORE_BY_ONE_LANE = gl.constexpr("{.reg .pred p; setp.eq.b32 p, $3, $4; @p st.shared.b32 [$1], $2;}")
 
 
 @jit
 def scale_in(slot: gl.tensor, row: gl.tensor, V: gl.constexpr) -> gl.tensor:
     """Where a stage holds the scale of one of the block's rows. That of b comes after the last."""
     return ptx.shared_base() + V.scales_at + 4 * row + slot * V.stage_scale_bytes
-
-
-@jit
-def store_scale(at: gl.tensor, bits: gl.tensor, skip: gl.tensor) -> None:
-    """In the lanes whose `skip` is 0."""
-    ptx.execute("{.reg .pred p; setp.eq.b32 p, $3, 0; @p st.shared.b32 [$1], $2;}", ",r,r,r", (at, bits, skip))
 
 
 @jit
@@ -33,13 +28,14 @@ def fetch(
     LEFT: gl.constexpr,
     V: gl.constexpr,
 ) -> None:
-    """Fetches a if LEFT, and else b with those of its `scales` that multiply each step's sums.
+    """Fetches a if LEFT, and else b, with the `scales` that multiply each step's sums unless those are gathered.
 
     The copy engine writes zeros beyond k. It is slow to fill lines beyond a matrix, so the second of the `maps` has a
     box of just the last lines. The place of those beyond holds anything, and no result uses it.
     """
     LINES: gl.constexpr = V.height if LEFT else _WIDTH
     SHARERS: gl.constexpr = V.sharers if LEFT else 1
+    A_SCALES: gl.constexpr = LEFT and V.a_scales_copied
     B_SCALES: gl.constexpr = not LEFT and V.b_scaling == "sums"
     own = ptx.special("ctaid.x") % SHARERS * _BOX_ROWS
     first_item, stride = own_items(V)
@@ -48,6 +44,7 @@ def fetch(
         matrix, row, column = locate(item, work, V)
         first, lines, apart = (row, work.m, work.a_rows) if LEFT else (column, work.n, work.b_rows)
         fetched = gl.maximum(gl.minimum(lines - first, LINES), 0)
+        scale_bytes = 4 * fetched if A_SCALES else 0
         for step in range(work.steps):
             if B_SCALES:
                 if step & 31 == 0:  # each lane holds the scale of one of the next 32 steps
@@ -56,9 +53,12 @@ def fetch(
             stage = ptx.shared_base() + (0 if LEFT else V.b_at) + slot * V.stage_bytes
             ptx.await_phase(ring.emptied(slot, V), phase)
             if B_SCALES:
-                store_scale(scale_in(slot, V.height, V), held, (lane ^ step) & 31)
+                ptx.execute(_STORE_BY_ONE_LANE, ",r,r,r,r", (scale_in(slot, V.height, V), held, lane, step & 31))
                 ptx.sync_lanes()
-            ptx.expect_bytes(ring.filled(slot, V), fetched * (V.parts * _ROW_BYTES))
+            ptx.expect_bytes(ring.filled(slot, V), fetched * (V.parts * _ROW_BYTES) + scale_bytes)
+            if A_SCALES:
+                source, policy = address(scales, matrix, first, step), ptx.cache_policy(gl.to_tensor(False))
+                ptx.fetch_bytes(scale_in(slot, 0, V), source, scale_bytes, ring.filled(slot, V), policy)
             for box in gl.static_range(0, LINES, SHARERS * _BOX_ROWS):
                 if box + own < fetched:
                     source_map = gl.where(box + own + _BOX_ROWS <= fetched, maps[0], maps[1])

@@ -54,7 +54,7 @@ def dense_product(
     ptx.declare_shared()
     ptx.admit_next_kernel()
     warp, lane = ptx.warp_and_lane()
-    ring.set_up(warp, 4 if V.a_scaling == "sums" else 2, V)
+    ring.set_up(warp, 4 if V.a_scales_gathered else 2, V)
     if warp < V.strips:
         ptx.set_registers("inc", V.multiplier_registers)
         _compute(arrays, work, _await_count(work, unfit, V), warp, lane, V)
@@ -68,6 +68,6 @@ def dense_product(
         elif warp == V.warps - 2:
             own_maps = ptx.tensor_map(B_MAP), ptx.tensor_map(B_END_MAP)
             fetching.fetch(own_maps, arrays.b_scale, work, _await_count(work, unfit, V), lane, False, V)
-        elif V.a_scaling == "sums":
+        elif V.a_scales_gathered:
             if warp >= V.warps - 4:
                 row_scales.fetch(arrays.a_scale, work, _await_count(work, unfit, V), warp & 1, lane, V)

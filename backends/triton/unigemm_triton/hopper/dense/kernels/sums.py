@@ -6,6 +6,7 @@ While one warpgroup adds a run to its totals, another keeps the tensor cores bus
 
 from triton.experimental.gluon import language as gl
 
+from unigemm_triton.hopper.dense.kernels import row_scales
 from unigemm_triton.hopper.dense.kernels.arrays import as_float
 from unigemm_triton.hopper.dense.kernels.fetching import scale_in
 from unigemm_triton.hopper.dense.variants import BOX_ROW_BYTES, BOX_ROWS, LOW_PART_FACTOR, WIDTH
@@ -52,8 +53,8 @@ def _row_factors(slot: gl.tensor, warp: gl.tensor, lane: gl.tensor, V: gl.conste
     """What a step's sums are multiplied by, in the lane's two rows."""
     upper, lower, of_b = 1.0, 1.0, 1.0
     if V.a_scaling == "sums":
-        at = scale_in(slot, 16 * warp + (lane >> 2), V)
-        upper, lower = as_float(ptx.load_shared(at, 1)[0], "f32"), as_float(ptx.load_shared(at + 32, 1)[0], "f32")
+        of_a = row_scales.of_lane(slot, warp, lane, V)
+        upper, lower = as_float(of_a[0], "f32"), as_float(of_a[1], "f32")
     if V.b_scaling == "sums":
         of_b = as_float(ptx.load_shared(scale_in(slot, V.height, V), 1)[0], "f32")
     return upper * of_b, lower * of_b
