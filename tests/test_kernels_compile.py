@@ -81,6 +81,7 @@ def test_m_is_not_compiled_in():
     ("spec", "when"),
     [
         ("m=64 n=64 k=64 a=float16", "AT_START"),
+        ("m=128 n=528 k=312 a=float16", "AFTER_PREVIOUS"),
         ("m=150 n=150 k=80 batch=20 a=bfloat16", "AFTER_PREVIOUS"),
         ("m=32 n=4096 k=4096 a=float8_e4m3fn b=int4", "AFTER_PREVIOUS"),
         ("m=16 n=6144 k=4096 a=float8_e4m3fn b=int4", "AT_END"),

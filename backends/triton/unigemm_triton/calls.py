@@ -14,7 +14,7 @@ from unigemm_triton.launching import KernelCall, Number
 from unigemm_triton.tiles import Tile, is_plain_16_bit, row_tiles
 
 _TILE_ELEMENTS = 2048
-_MOST_TINY_BYTES = 1 << 20
+_MOST_TINY_BYTES = 1 << 20  # of the tiles that all the blocks load
 
 
 def elementwise_tile(written: ArraySpec, *read: ArraySpec | None) -> tuple[int, int]:
@@ -60,7 +60,7 @@ def _epilogue(arguments: Arguments, spec: GemmSpec, *, transposed: bool) -> prod
     )
 
 
-def _admission(spec: GemmSpec, blocks: int, hardware: Hardware) -> Number:
+def _admission(spec: GemmSpec, tile: Tile, blocks: int, hardware: Hardware) -> Number:
     """When a product lets the next kernel start.
 
     Blocks that start early crowd onto whichever multiprocessors have room, which can double a product's time. Tiny
@@ -68,7 +68,8 @@ def _admission(spec: GemmSpec, blocks: int, hardware: Hardware) -> Number:
     """
     if blocks > hardware.units:
         return Number(access.AT_END.value, "i32")
-    tiny = is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_TINY_BYTES
+    tile_bytes = blocks * (tile.m + tile.n) * spec.k * spec.a.itemsize
+    tiny = is_plain_16_bit(spec) and tile_bytes <= _MOST_TINY_BYTES
     return Number((access.AT_START if tiny else access.AFTER_PREVIOUS).value, "i32")
 
 
@@ -92,7 +93,7 @@ def product_call(spec: GemmSpec, tile: Tile, hardware: Hardware) -> KernelCall:
             arguments.matrix(OFFSETS, spec.offsets),
             spec.offsets and (arguments.integer(spec.groups), arguments.integer(row_tiles(spec, tile.m))),
             *(arguments.size(spec.n), arguments.size(spec.m, contiguous=along_m), arguments.size(spec.k)),
-            _admission(spec, blocks, hardware),
+            _admission(spec, tile, blocks, hardware),
             *(tile.n, tile.m, tile.k, tile.slices),
             *(triton_type(weights), triton_type(tile.math), triton_type(sums)),
             "tf32" if fast and tile.math == "float32" and hardware.kind == "cuda" else "ieee",

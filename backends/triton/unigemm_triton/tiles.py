@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unigemm import GemmSpec, Refusal
 from unigemm.device import Hardware
 from unigemm.dtypes import DTYPES, FOUR_BIT, FP8
-from unigemm.layout import FULL_ALIGNMENT, PORTABLE, ceil_div
+from unigemm.layout import FULL_ALIGNMENT, PORTABLE, ceil_div, round_up
 from unigemm.lowering.rewrites import HALVED
 
 _FEW_ROWS = 32
@@ -15,16 +15,20 @@ _STEP_US = 0.15  # of one trip through the k loop, however little it does
 _MEMORY_EFFICIENCY = 0.55
 _MATH_EFFICIENCY = {"dense": 0.45, "decoded": 0.3}
 _LEAST_WAVE_US = 0.45  # of tiles that hold next to nothing
+_LOST_OVERLAP_US = 0.5  # on Hopper, the next kernel starts early only after a single wave
 _UNALIGNED_SLOWDOWN = {16: 1.0, 8: 1.3, 4: 3.0, 2: 4.0, 1: 4.0}  # by the bytes that one load can take
 
-# A small 16-bit product is one wave of tiles that wait for memory, so it takes the smallest tile that makes one wave.
-# These are (m, n, k, warps). Operands that load in narrow pieces need shallower tiles, or their addresses spill.
-_FEWEST_ROWS_TILE = 16, 32, 128, 4
-_SMALL_TILES = [(32, 32, 64, 4), (32, 64, 128, 4), (64, 64, 128, 4)]
-_NARROW_TILES = [_FEWEST_ROWS_TILE, (32, 64, 64, 4), (64, 64, 64, 8)]
+# A small product is one wave of tiles that wait for memory, so it takes the smallest tile that makes one wave.
+_SMALL_ROWS, _SMALL_COLUMNS = (16, 32, 64, 128), 64  # Hopper's matrix instruction takes 64 columns of b
+_MOST_SHALLOW_K = 384  # up to which steps of 64 are quicker than steps of 128
+# As (m, n, k, warps). Operands that load in narrow pieces need shallower tiles, or their addresses spill.
+_NARROW_TILES = [(16, 32, 128, 4), (32, 64, 64, 4), (64, 64, 64, 8)]
+_FLOAT32_SIDE = 16
 _MOST_SMALL_BYTES = 3 << 20
-# Its time on an H100: to start, to store 64x64, and for 128 of k by tiles of 16 rows or of more.
-_SMALL_START_US, _SMALL_STORE_US, _SMALL_STEP_US = 1.2, 0.45, (0.27, 0.42)
+# Its time on Hopper: to start, to store 64x64, and for 128 of k in 16 bits, by the tile's rows.
+_SMALL_START_US, _SMALL_STORE_US = 1.2, 0.45
+_SMALL_STEP_US = {16: 0.27, 32: 0.37, 64: 0.42, 128: 0.64}
+_FLOAT32_STEP_US = {16: 0.28, 32: 1.27}  # by the tile's depth
 _SMALL_SLOWDOWN = {16: 1.0, 8: 2.3, 4: 3.0, 2: 4.3, 1: 4.3}
 
 
@@ -118,24 +122,43 @@ def _vector_bytes(spec: GemmSpec) -> int:
     return min(spec.a.vector_bytes, spec.b.vector_bytes)
 
 
+def _is_plain(spec: GemmSpec) -> bool:
+    """Whether the sums are of one type's values as they are, so that a tile may have any depth."""
+    alike = spec.a.dtype == spec.b.dtype and spec.accumulator == "float32"
+    return alike and not (spec.offsets or spec.scales_vary_along_k)
+
+
 def is_plain_16_bit(spec: GemmSpec) -> bool:
-    return spec.a.dtype == spec.b.dtype and spec.a.itemsize == 2 and spec.accumulator == "float32" and not spec.offsets
+    return _is_plain(spec) and spec.a.itemsize == 2
+
+
+def _is_native_float32(spec: GemmSpec) -> bool:
+    return _is_plain(spec) and spec.a.dtype == "float32" and spec.precision != "fast"
 
 
 def _small_tile(spec: GemmSpec, hardware: Hardware) -> Tile | None:
-    """The tile for a 16-bit product that makes one wave, or whose operands load in narrow pieces."""
+    """The tile for a plain product that makes one wave, or whose 16-bit operands load in narrow pieces."""
+    if _is_native_float32(spec) and _tile_count(spec, _FLOAT32_SIDE, _FLOAT32_SIDE) <= hardware.units:
+        return Tile("float32", _FLOAT32_SIDE, _FLOAT32_SIDE, _FLOAT32_SIDE, 1, 4, 4)
     if not is_plain_16_bit(spec):
         return None
-    narrow = _vector_bytes(spec) < 8
-    ladder = _NARROW_TILES if narrow else [_FEWEST_ROWS_TILE] * (spec.m <= 16) + _SMALL_TILES
+    if _vector_bytes(spec) < 8:
+        return _narrow_tile(spec, hardware)
+    m = next((rows for rows in _SMALL_ROWS if _tile_count(spec, rows, _SMALL_COLUMNS) <= hardware.units), None)
+    if m is None:
+        return None
+    depth = 64 if spec.k <= _MOST_SHALLOW_K or m > 64 else 128
+    # Loads run one step less ahead than there are stages, and one beyond k still takes time to set up.
+    stages = min(4, max(1, ceil_div(spec.k, depth)) + 1, hardware.shared_bytes // (2 * (m + _SMALL_COLUMNS) * depth))
+    return Tile(spec.a.dtype, m, _SMALL_COLUMNS, depth, 1, 4, stages)
+
+
+def _narrow_tile(spec: GemmSpec, hardware: Hardware) -> Tile:
     # Where 32x64 would take most of the units, 64x64 is quicker, since it reads less from the cache.
     room = {(32, 64): hardware.units // 2} if spec.m > 32 else {}
-    fitting = [shape for shape in ladder if _tile_count(spec, *shape[:2]) <= room.get(shape[:2], hardware.units)]
-    if not (fitting or narrow):
-        return None
-    m, n, k, warps = fitting[0] if fitting else ladder[0 if spec.m <= 16 else -1]
-    stages = min(3 if narrow else 4, hardware.shared_bytes // (2 * (m + n) * k))
-    return Tile(spec.a.dtype, m, n, k, 1, warps, stages)
+    fitting = (shape for shape in _NARROW_TILES if _tile_count(spec, *shape[:2]) <= room.get(shape[:2], hardware.units))
+    m, n, k, warps = next(fitting, _NARROW_TILES[0 if spec.m <= 16 else -1])
+    return Tile(spec.a.dtype, m, n, k, 1, warps, min(3, hardware.shared_bytes // (2 * (m + n) * k)))
 
 
 def _is_cdna(hardware: Hardware) -> bool:
@@ -154,12 +177,26 @@ def _suits_tall_tile(spec: GemmSpec, hardware: Hardware) -> bool:
     return spare_registers and _usual_rows(spec) >= 256 and _tile_count(spec, 256, 128) >= hardware.units
 
 
+def _one_wave_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float | None:
+    """The time of a small, plain product on Hopper."""
+    if _is_native_float32(spec):
+        steps_us = _FLOAT32_STEP_US[tile.k] * ceil_div(spec.k, tile.k) * max(1, tile.m * tile.n / 32**2)
+    elif is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_SMALL_BYTES:
+        us_per_k = _SMALL_STEP_US[tile.m] / 128
+        wide_us = us_per_k * round_up(spec.k, tile.k) + hardware.ideal_us(spec)
+        # Narrow loads are slow enough to hide all else.
+        steps_us = max(wide_us, us_per_k * spec.k * _SMALL_SLOWDOWN[_vector_bytes(spec)])
+    else:
+        return None
+    return _SMALL_START_US + _SMALL_STORE_US * tile.m * tile.n / 64**2 + steps_us
+
+
 def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
     """The kernel's time: whole waves of tiles, each limited by memory or by arithmetic."""
     waves = ceil_div(_tile_count(spec, tile.m, tile.n), hardware.units)
-    if hardware.arch == "sm_90" and waves == 1 and is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_SMALL_BYTES:
-        steps_us = _SMALL_STEP_US[tile.m > 16] * spec.k / 128 * _SMALL_SLOWDOWN[_vector_bytes(spec)]
-        return _SMALL_START_US + _SMALL_STORE_US * tile.m * tile.n / 64**2 + steps_us
+    hopper = hardware.arch == "sm_90"
+    if hopper and waves == 1 and (small_us := _one_wave_us(spec, tile, hardware)):
+        return small_us
     # The cost of decoding was measured on NVIDIA only, and is no reason to give up the fused kernel elsewhere.
     decoded = spec.b.dtype != tile.math and (hardware.kind == "cuda" or spec.b.dtype not in FOUR_BIT)
     efficiency = _MATH_EFFICIENCY["decoded" if decoded else "dense"]
@@ -168,4 +205,5 @@ def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
     time = max(waves * tile_us, traffic_us)
     along_k = not spec.a.column_major and (spec.b.column_major or spec.n == 1)
     time *= _UNALIGNED_SLOWDOWN[_vector_bytes(spec) if along_k or DTYPES[tile.math].bits > 8 else 1]
-    return _LAUNCH_US + max(time, (waves - 1) * _LEAST_WAVE_US) + _STEP_US * ceil_div(spec.k, tile.k * tile.slices)
+    launch_us = _LAUNCH_US + _LOST_OVERLAP_US * (hopper and waves > 1)
+    return launch_us + max(time, (waves - 1) * _LEAST_WAVE_US) + _STEP_US * ceil_div(spec.k, tile.k * tile.slices)
