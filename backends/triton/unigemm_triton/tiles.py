@@ -149,8 +149,8 @@ def _small_tile(spec: GemmSpec, hardware: Hardware) -> Tile | None:
         return None
     depth = 64 if spec.k <= _MOST_SHALLOW_K or m > 64 else 128
     # Loads run one step less ahead than there are stages, and one beyond k still takes time to set up.
-    stages = min(4, max(1, ceil_div(spec.k, depth)) + 1, hardware.shared_bytes // (2 * (m + _SMALL_COLUMNS) * depth))
-    return Tile(spec.a.dtype, m, _SMALL_COLUMNS, depth, 1, 4, stages)
+    stages = min(4, max(1, ceil_div(spec.k, depth)) + 1)
+    return _fit_stages(Tile(spec.a.dtype, m, _SMALL_COLUMNS, depth, 1, 4, stages), hardware)
 
 
 def _narrow_tile(spec: GemmSpec, hardware: Hardware) -> Tile:
@@ -158,7 +158,13 @@ def _narrow_tile(spec: GemmSpec, hardware: Hardware) -> Tile:
     room = {(32, 64): hardware.units // 2} if spec.m > 32 else {}
     fitting = (shape for shape in _NARROW_TILES if _tile_count(spec, *shape[:2]) <= room.get(shape[:2], hardware.units))
     m, n, k, warps = next(fitting, _NARROW_TILES[0 if spec.m <= 16 else -1])
-    return Tile(spec.a.dtype, m, n, k, 1, warps, min(3, hardware.shared_bytes // (2 * (m + n) * k)))
+    return _fit_stages(Tile(spec.a.dtype, m, n, k, 1, warps, 3), hardware)
+
+
+def _fit_stages(tile: Tile, hardware: Hardware) -> Tile:
+    """The tile of plain operands, with no more stages than shared memory holds."""
+    stage_bytes = (tile.m + tile.n) * tile.k * DTYPES[tile.math].bits // 8
+    return tile._replace(stages=min(tile.stages, hardware.shared_bytes // stage_bytes))
 
 
 def _is_cdna(hardware: Hardware) -> bool:
