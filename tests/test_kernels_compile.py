@@ -53,6 +53,12 @@ def test_4_bit_product_uses_matrix_instructions(hardware, a, m):
     assert re.search(r"mma\.sync|wgmma\.mma|tcgen05\.mma|v_mfma", code)
 
 
+@pytest.mark.parametrize("tile", tiles._FLOAT32_TILES, ids=lambda tile: tile.name)
+def test_small_float32_product_stays_off_tf32(tile):
+    spec, hardware = GemmSpec(37, 52, 1100, a="float32"), ARCHITECTURES["sm_90"]
+    assert "tf32" not in compiled(calls.product_call(spec, tile, hardware), hardware)
+
+
 def test_fp8_instructions_serve_composable_kernels_problem():
     spec, hardware = GemmSpec(3840, 4096, 4096, a="float8_e4m3fn", b="int4", d="float16"), ARCHITECTURES["sm_90"]
     assert "f32.e4m3.e4m3" in compiled(calls.product_call(spec, tiles.choose(spec, hardware), hardware), hardware)

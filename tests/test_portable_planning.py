@@ -32,9 +32,23 @@ def test_no_scale_changes_within_a_step(arch):
         ("m=333 n=777 k=555 a=float16", True),
         ("m=440 n=1232 k=424 a=bfloat16", False),
         ("m=64 n=64 k=64 a=float32", True),
-        ("m=8 n=2392 k=72 a=float32", False),
+        ("m=8 n=1785 k=196 a=float32", False),
+        ("m=5 n=112 k=504 a=float32", True),
+        ("m=1 n=1232 k=1440 a=float32", False),
+        ("m=416 n=512 k=64 a=float32", False),
+        ("m=4 n=8 k=500000 a=float32", False),
+        ("m=4 n=16 k=4096 batch=528 a=float32", False),
+        ("m=33 n=650 k=774 a=bfloat16", True),
+        ("m=33 n=740 k=2568 a=bfloat16 b=bfloat16:740,1", False),
+        ("m=2 n=525 k=770 a=bfloat16", False),
         ("m=135 n=5824 k=48 a=float8_e4m3fn d=bfloat16", False),
     ],
 )
 def test_it_is_chosen_only_where_it_is_quickest(spec, chosen):
     assert search(GemmSpec.parse(spec), AbsentDevice(H100)).best.offer.kernel.startswith("portable") == chosen
+
+
+def test_scattered_float32_is_not_rated_like_lines():
+    specs = GemmSpec(8, 64, 2048, a="float32"), GemmSpec(8, 64, 2048, a="float32:40000,16", b="float32:16,40000")
+    in_lines, scattered = (tiles.estimate_us(spec, tiles.choose(spec, H100), H100) for spec in specs)
+    assert scattered > 2 * in_lines

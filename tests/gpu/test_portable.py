@@ -1,11 +1,13 @@
 """Every tile of the portable kernel, for each way that an operand is widened. Triton compiles each differently."""
 
+import numpy as np
 import pytest
 from oracle import assert_right
 
 import unigemm
 from unigemm import GemmSpec
 from unigemm.plugins import find_device, transforms_for
+from unigemm_triton import tiles
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +33,31 @@ def test_tile(gpu, a, b, m, n, group):
     result = plan()
     assert_right(problem, result)
     assert unigemm.verify(problem, result).relative_error < (1e-3 if precision == "fast" else 1e-7)
+
+
+@pytest.fixture(params=tiles._FLOAT32_TILES, ids=lambda tile: tile.name)
+def float32_tile(request, hopper, monkeypatch):
+    """The name of a small float32 tile, which is then offered at every size."""
+    monkeypatch.setattr(tiles, "choose", lambda spec, hardware: request.param)
+    return request.param.name
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "m=1 n=1 k=1 a=float32",
+        "m=37 n=52 k=1100 a=float32",
+        "m=37 n=51 k=301 a=float32:1,37 b=float32:51,1 d=bfloat16",
+        "m=5 n=35 k=263 batch=3 a=float32 bias=float32 c=float32 beta=0.5 activation=relu",
+    ],
+)
+def test_small_float32_tile(gpu, float32_tile, spec):
+    problem = gpu.random(GemmSpec.parse(spec))
+    assert_right(problem, unigemm.run(problem, algo=float32_tile, verify=False))
+
+
+def test_small_float32_tile_keeps_every_bit(gpu, float32_tile):
+    rng = np.random.default_rng(0)
+    a = np.ldexp(rng.uniform(-1, 1, (37, 300)), rng.integers(-140, 128, (37, 300))).astype("float32")
+    problem = unigemm.GemmProblem(gpu.array(a, "float32"), gpu.array(np.eye(300), "float32").T)
+    np.testing.assert_array_equal(unigemm.to_numpy(unigemm.run(problem, algo=float32_tile, verify=False)), a)

@@ -12,6 +12,12 @@ _LAUNCH_US = 3.0
 _UNALIGNED_SLOWDOWN = 4.0  # over the floor, as measured on an H100
 # Its kernels for unaligned matrices do not load ahead, and split only a k beyond about this.
 _UNALIGNED_US_PER_K, _UNSPLIT_K = 0.008, 1024
+# With few rows or columns they split a shorter k, which bounds its time. With very few, it has kernels for vectors.
+_FEW_LINES, _SPLIT_US, _VECTOR_LINES = 64, 3.3, 4
+# In native float32 on an H100: the time to start, that of each term of k, and the most of both, since it then splits k.
+_FLOAT32_START_US, _FLOAT32_US_PER_K, _FLOAT32_SPLIT_US = 2.1, 0.017, 5.0
+# k costs little with a vector, or with at most so many rows by a layer of more than so many columns.
+_FLOAT32_FEW_ROWS, _FLOAT32_WIDE_LAYER = 16, 512
 # With scales by row or by block, on an H100: a tile's own time, that of each step of k, and what a full GPU adds to it.
 _SCALED_TILE, _TILE_US, _STEP_US, _SCALED_MEMORY_SLOWDOWN = 128, 1.2, 0.28, 1.1
 _LOADED_STEP_US = {"fast": 0.025, "rows": 0.1, "blocks": 0.11}
@@ -69,6 +75,16 @@ def _scaled_us(spec: GemmSpec, hardware: Hardware) -> float:
     return spec.batch * _LAUNCH_US + max(spec.batch * matrix_us, memory_us)
 
 
+def _launch_us(spec: GemmSpec, hardware: Hardware) -> float:
+    """What a product takes beyond its arithmetic and traffic."""
+    if spec.a.dtype != "float32" or uses_tf32(spec) or hardware.arch != "sm_90":
+        return _LAUNCH_US
+    few_rows = spec.m <= _FLOAT32_FEW_ROWS and spec.n > _FLOAT32_WIDE_LAYER and spec.b.column_major
+    if few_rows or min(spec.m, spec.n) == 1:
+        return _FLOAT32_START_US
+    return min(_FLOAT32_START_US + _FLOAT32_US_PER_K * spec.k, _FLOAT32_SPLIT_US)
+
+
 def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
     """The time of the heuristic's first choice."""
     if call.a_scale and call.a_scale.mode != "scalar":
@@ -84,5 +100,7 @@ def estimate_us(spec: GemmSpec, call: BlasCall, hardware: Hardware) -> float:
     along_k = call.a.transposed and not call.b.transposed
     if (not aligned and (spec.a.itemsize <= 2 or uses_tf32(spec))) or (spec.a.dtype == "int8" and not along_k):
         time *= _UNALIGNED_SLOWDOWN
-        time += _UNALIGNED_US_PER_K * min(spec.k, _UNSPLIT_K) if not aligned and min(spec.m, spec.n) > 64 else 0
-    return _LAUNCH_US + time
+        lines, k_us = min(spec.m, spec.n), _UNALIGNED_US_PER_K * min(spec.k, _UNSPLIT_K)
+        if not aligned and lines > _VECTOR_LINES:
+            time = time + k_us if lines > _FEW_LINES else max(time, min(k_us, _SPLIT_US))
+    return _launch_us(spec, hardware) + time

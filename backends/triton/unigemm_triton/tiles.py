@@ -18,17 +18,15 @@ _LEAST_WAVE_US = 0.45  # of tiles that hold next to nothing
 _LOST_OVERLAP_US = 0.5  # on Hopper, the next kernel starts early only after a single wave
 _UNALIGNED_SLOWDOWN = {16: 1.0, 8: 1.3, 4: 3.0, 2: 4.0, 1: 4.0}  # by the bytes that one load can take
 
-# A small product is one wave of tiles that wait for memory, so it takes the smallest tile that makes one wave.
+# A small 16-bit product is one wave of tiles that wait for memory, so it takes the smallest tile that makes one wave.
 _SMALL_ROWS, _SMALL_COLUMNS = (16, 32, 64, 128), 64  # Hopper's matrix instruction takes 64 columns of b
 _MOST_SHALLOW_K = 384  # up to which steps of 64 are quicker than steps of 128
 # As (m, n, k, warps). Operands that load in narrow pieces need shallower tiles, or their addresses spill.
 _NARROW_TILES = [(16, 32, 128, 4), (32, 64, 64, 4), (64, 64, 64, 8)]
-_FLOAT32_SIDE = 16
 _MOST_SMALL_BYTES = 3 << 20
 # Its time on Hopper: to start, to store 64x64, and for 128 of k in 16 bits, by the tile's rows.
 _SMALL_START_US, _SMALL_STORE_US = 1.2, 0.45
 _SMALL_STEP_US = {16: 0.27, 32: 0.37, 64: 0.42, 128: 0.64}
-_FLOAT32_STEP_US = {16: 0.28, 32: 1.27}  # by the tile's depth
 _SMALL_SLOWDOWN = {16: 1.0, 8: 2.3, 4: 3.0, 2: 4.3, 1: 4.3}
 
 
@@ -48,6 +46,18 @@ class Tile(NamedTuple):
         return f"portable {self.math} {self.m}x{self.n}x{self.k}" + (f" by {self.slices}" if self.slices > 1 else "")
 
 
+# Native float32 is bound by reading shared memory, so a small product is spread thin, and a long k over slices.
+# Each tile's time on Hopper for one step, and the share of it that each further block on a multiprocessor adds.
+_FLOAT32_TILES = {
+    Tile("float32", 4, 16, 16, 1, 2, 3): (0.15, 0.2),
+    Tile("float32", 4, 16, 16, 8, 4, 3): (0.47, 0.85),
+    Tile("float32", 4, 4, 16, 16, 4, 3): (0.31, 1.0),
+    Tile("float32", 16, 16, 16, 1, 4, 4): (0.27, 0.85),
+    Tile("float32", 32, 32, 32, 1, 4, 4): (1.33, 0.95),
+}
+_FLOAT32_START_US, _MOST_FLOAT32_WAVES = 1.1, 4
+
+
 def _bucket(size: int, least: int, most: int) -> int:
     return min(most, max(least, 1 << (size - 1).bit_length()))
 
@@ -64,7 +74,7 @@ def _usual_rows(spec: GemmSpec) -> int:
 
 
 def choose(spec: GemmSpec, hardware: Hardware) -> Tile | Refusal:
-    """The tile for `spec`, or why the kernel cannot take it. Only a few sizes of m get tiles of their own."""
+    """The tile for `spec`, or why the kernel cannot take it. All sizes of m share a few tiles."""
     packed = spec.b.dtype in FOUR_BIT
     if packed and spec.packing not in (None, PORTABLE):
         return Refusal(f"the portable kernel does not read the {spec.packing} packing")
@@ -136,10 +146,28 @@ def _is_native_float32(spec: GemmSpec) -> bool:
     return _is_plain(spec) and spec.a.dtype == "float32" and spec.precision != "fast"
 
 
+def _lies_along_k(spec: GemmSpec) -> bool:
+    return not spec.a.column_major and (spec.b.column_major or spec.n == 1)
+
+
+def _small_float32_us(spec: GemmSpec, hardware: Hardware) -> dict[Tile, float]:
+    """The time of each tile that suits the product, if it is a small one in native float32, in lines, on Hopper."""
+    if hardware.arch != "sm_90" or not _is_native_float32(spec) or _vector_bytes(spec) < spec.a.itemsize:
+        return {}
+    times = {}
+    for tile, (step_us, crowding) in _FLOAT32_TILES.items():
+        further = _waves(spec, tile, hardware) - 1
+        # Across k, four columns are half of what one load fetches.
+        if further < _MOST_FLOAT32_WAVES and (tile.n > 4 or _lies_along_k(spec)):
+            steps_us = ceil_div(spec.k, tile.k * tile.slices) * step_us * (1 + crowding * further)
+            times[tile] = _FLOAT32_START_US + max(further * _LEAST_WAVE_US + steps_us, _traffic_us(spec, hardware))
+    return times
+
+
 def _small_tile(spec: GemmSpec, hardware: Hardware) -> Tile | None:
-    """The tile for a plain product that makes one wave, or whose 16-bit operands load in narrow pieces."""
-    if _is_native_float32(spec) and _tile_count(spec, _FLOAT32_SIDE, _FLOAT32_SIDE) <= hardware.units:
-        return Tile("float32", _FLOAT32_SIDE, _FLOAT32_SIDE, _FLOAT32_SIDE, 1, 4, 4)
+    """The tile for a small, plain product, or one whose 16-bit operands load in narrow pieces."""
+    if times := _small_float32_us(spec, hardware):
+        return min(times, key=times.__getitem__)
     if not is_plain_16_bit(spec):
         return None
     if _vector_bytes(spec) < 8:
@@ -176,6 +204,14 @@ def _tile_count(spec: GemmSpec, m: int, n: int) -> int:
     return spec.batch * row_tiles(spec, m) * ceil_div(spec.n, n)
 
 
+def _waves(spec: GemmSpec, tile: Tile, hardware: Hardware) -> int:
+    return ceil_div(_tile_count(spec, tile.m, tile.n), hardware.units)
+
+
+def _traffic_us(spec: GemmSpec, hardware: Hardware) -> float:
+    return spec.traffic_bytes / (hardware.bytes_per_us * _MEMORY_EFFICIENCY)
+
+
 def _suits_tall_tile(spec: GemmSpec, hardware: Hardware) -> bool:
     """Eight 64-wide waves hold 256 rows, and so decode each weight half as often, if little else needs registers."""
     plain_rows = spec.a.vectorizable and not spec.a.column_major and spec.k % FULL_ALIGNMENT == 0
@@ -183,33 +219,30 @@ def _suits_tall_tile(spec: GemmSpec, hardware: Hardware) -> bool:
     return spare_registers and _usual_rows(spec) >= 256 and _tile_count(spec, 256, 128) >= hardware.units
 
 
-def _one_wave_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float | None:
-    """The time of a small, plain product on Hopper."""
-    if _is_native_float32(spec):
-        steps_us = _FLOAT32_STEP_US[tile.k] * ceil_div(spec.k, tile.k) * max(1, tile.m * tile.n / 32**2)
-    elif is_plain_16_bit(spec) and spec.traffic_bytes <= _MOST_SMALL_BYTES:
-        us_per_k = _SMALL_STEP_US[tile.m] / 128
-        wide_us = us_per_k * round_up(spec.k, tile.k) + hardware.ideal_us(spec)
-        # Narrow loads are slow enough to hide all else.
-        steps_us = max(wide_us, us_per_k * spec.k * _SMALL_SLOWDOWN[_vector_bytes(spec)])
-    else:
+def _small_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float | None:
+    """The time on Hopper, if the product is small and plain."""
+    if not is_plain_16_bit(spec):
+        return _small_float32_us(spec, hardware).get(tile)
+    if _waves(spec, tile, hardware) != 1 or spec.traffic_bytes > _MOST_SMALL_BYTES:
         return None
+    us_per_k = _SMALL_STEP_US[tile.m] / 128
+    wide_us = us_per_k * round_up(spec.k, tile.k) + hardware.ideal_us(spec)
+    # Narrow loads are slow enough to hide all else.
+    steps_us = max(wide_us, us_per_k * spec.k * _SMALL_SLOWDOWN[_vector_bytes(spec)])
     return _SMALL_START_US + _SMALL_STORE_US * tile.m * tile.n / 64**2 + steps_us
 
 
 def estimate_us(spec: GemmSpec, tile: Tile, hardware: Hardware) -> float:
     """The kernel's time: whole waves of tiles, each limited by memory or by arithmetic."""
-    waves = ceil_div(_tile_count(spec, tile.m, tile.n), hardware.units)
+    waves = _waves(spec, tile, hardware)
     hopper = hardware.arch == "sm_90"
-    if hopper and waves == 1 and (small_us := _one_wave_us(spec, tile, hardware)):
+    if hopper and (small_us := _small_us(spec, tile, hardware)):
         return small_us
     # The cost of decoding was measured on NVIDIA only, and is no reason to give up the fused kernel elsewhere.
     decoded = spec.b.dtype != tile.math and (hardware.kind == "cuda" or spec.b.dtype not in FOUR_BIT)
     efficiency = _MATH_EFFICIENCY["decoded" if decoded else "dense"]
     tile_us = 2 * tile.m * tile.n * spec.k / (hardware.flops_per_us[tile.math] / hardware.units * efficiency)
-    traffic_us = spec.traffic_bytes / (hardware.bytes_per_us * _MEMORY_EFFICIENCY)
-    time = max(waves * tile_us, traffic_us)
-    along_k = not spec.a.column_major and (spec.b.column_major or spec.n == 1)
-    time *= _UNALIGNED_SLOWDOWN[_vector_bytes(spec) if along_k or DTYPES[tile.math].bits > 8 else 1]
+    time = max(waves * tile_us, _traffic_us(spec, hardware))
+    time *= _UNALIGNED_SLOWDOWN[_vector_bytes(spec) if _lies_along_k(spec) or DTYPES[tile.math].bits > 8 else 1]
     launch_us = _LAUNCH_US + _LOST_OVERLAP_US * (hopper and waves > 1)
     return launch_us + max(time, (waves - 1) * _LEAST_WAVE_US) + _STEP_US * ceil_div(spec.k, tile.k * tile.slices)
