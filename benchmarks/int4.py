@@ -21,7 +21,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from timing import cold_copies, device_us, wall_us
+from timing import cold_copies, device_us, kept_apart, wall_us
 
 import unigemm
 
@@ -179,7 +179,7 @@ def warm(case, path):
 
 def measure(case, peers):
     """Each contender's time back to back, and for few tokens also with a plain kernel after each product."""
-    plain, rivals = torch.zeros(4096, device="cuda"), {}
+    rivals = {}
     for name, make in makers(case, peers).items():
         try:
             run, expected = make()
@@ -196,8 +196,7 @@ def measure(case, peers):
     row = {"case": case, "kernel": rivals["unigemm"][0].kernel}
     row["back to back"] = device_us(rivals, 48 if case.m <= 256 else 4, ROUNDS)
     if case.tuned and case.m in (1, 16, 128):
-        apart = {name: [lambda run=run: (run(), plain.add_(1)) for run in runs] for name, runs in rivals.items()}
-        row["apart"] = device_us(apart, 48, ROUNDS)
+        row["apart"] = device_us(kept_apart(rivals), 48, ROUNDS)
     return row
 
 

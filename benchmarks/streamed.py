@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from int4 import WORST_ERROR, random
-from timing import device_us
+from timing import device_us, kept_apart
 
 import unigemm
 
@@ -72,9 +72,9 @@ def rivals_for(case):
 
 def measure(case, least):
     """Prints a case, and returns its ratio back to back."""
-    rivals, plain = rivals_for(case), torch.zeros(4096, device="cuda")
+    rivals = rivals_for(case)
     cold = device_us(rivals, rounds=ROUNDS)
-    followed = {name: [lambda run=run: (run(), plain.add_(1)) for run in runs] for name, runs in rivals.items()}
+    followed = kept_apart(rivals)
     apart, warm = (
         device_us(each, rounds=ROUNDS) for each in (followed, {name: runs[:1] for name, runs in rivals.items()})
     )

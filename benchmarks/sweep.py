@@ -9,7 +9,7 @@ import statistics
 import sys
 
 import torch
-from timing import cold_copies, device_us, random_tensor, report
+from timing import cold_copies, device_us, kept_apart, random_tensor, report
 
 import unigemm
 from unigemm import GemmProblem, GemmSpec, Quantized
@@ -57,7 +57,7 @@ def make_rivals(spec):
 
 def main(seed):
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
-    plain, ratios = torch.zeros(4096, device="cuda"), {"back to back": [], "apart": []}
+    ratios = {"back to back": [], "apart": []}
     for spec in random_specs(seed):
         rivals = make_rivals(spec)
         try:
@@ -65,8 +65,7 @@ def main(seed):
         except RuntimeError as error:
             print(f"{spec}: torch does not run it: {str(error).splitlines()[0]}")
             continue
-        apart = {name: [lambda run=run: (run(), plain.add_(1)) for run in runs] for name, runs in rivals.items()}
-        for way, calls in zip(ratios, (rivals, apart), strict=True):
+        for way, calls in zip(ratios, (rivals, kept_apart(rivals)), strict=True):
             times = device_us(calls, 8, ROUNDS)
             report(f"{spec} on {rivals['ours'][0].kernel}, {way}", *times.values(), "torch", 1.03)
             ratios[way].append(times["ours"] / times["torch"])

@@ -68,6 +68,14 @@ def device_us(rivals, launches=16, rounds=ROUNDS):
     return in_turns({name: Replay(calls, launches) for name, calls in rivals.items()}, rounds)
 
 
+def kept_apart(rivals):
+    """The rivals with a plain kernel after each call, so that no product overlaps with the next."""
+    import torch
+
+    plain = torch.zeros(4096, device="cuda")
+    return {name: [lambda run=run: (run(), plain.add_(1)) for run in runs] for name, runs in rivals.items()}
+
+
 def sustained_us(rivals, launches=16):
     """`device_us` for products that reach the power limit. Each rival runs alone until the clock has settled, twice.
 
