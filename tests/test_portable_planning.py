@@ -32,6 +32,7 @@ def test_no_scale_changes_within_a_step(arch):
         ("m=333 n=777 k=555 a=float16", True),
         ("m=440 n=1232 k=424 a=bfloat16", False),
         ("m=64 n=64 k=64 a=float32", True),
+        ("m=8 n=2392 k=72 a=float32", False),
         ("m=8 n=1785 k=196 a=float32", False),
         ("m=5 n=112 k=504 a=float32", True),
         ("m=1 n=1232 k=1440 a=float32", False),
